@@ -1,0 +1,1 @@
+"""Ekiden, an LLM inference server."""

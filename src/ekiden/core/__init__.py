@@ -1,0 +1,1 @@
+"""Decisions without I/O: no tensor, socket, thread, lock or clock."""

@@ -1,0 +1,1 @@
+"""Everything that is text or belongs to a client. Imports no torch."""
