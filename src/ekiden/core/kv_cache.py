@@ -1,0 +1,124 @@
+"""Which pages a sequence holds: finding its prefix, growing, publishing and letting go."""
+
+from typing import NamedTuple
+
+from ekiden.core.config import KvCacheConfig
+from ekiden.core.pages import Block, PagePool
+from ekiden.core.plan import Plan
+from ekiden.core.sequence import Sequence
+
+# Room for output that a sequence takes at admission. With none, a full pool would admit work only to preempt it.
+OUTPUT_RESERVE_BLOCKS = 4
+
+
+class Claim(NamedTuple):
+    """What admitting a sequence now would take."""
+
+    hits: list[int]  # published pages that start it
+    fresh: int  # pages to allocate
+    cost: int  # by how much the pool's available pages would fall
+    premature: bool  # its next block is being computed for another sequence, and will soon be a hit
+
+
+class KvCache:
+    def __init__(self, config: KvCacheConfig, pages: int) -> None:
+        self.pool = PagePool(pages)
+        self.block_size = config.tokens_per_block
+        self._config = config
+        self._computing: dict[Block, Sequence] = {}
+
+    def claim(self, sequence: Sequence) -> Claim:
+        hits, premature = [], False
+        for index in range(self._reusable(sequence) // self.block_size):
+            block = self._whole_block(sequence, index)
+            page = self.pool.find(block)
+            if page is None:
+                premature = block in self._computing
+                break
+            hits.append(page)
+        known = len(sequence.tokens)
+        room = max(known, min(sequence.max_len - 1, known + OUTPUT_RESERVE_BLOCKS * self.block_size))
+        fresh = -(-room // self.block_size) - len(hits)
+        return Claim(hits, fresh, fresh + sum(not self.pool.holders[page] for page in hits), premature)
+
+    def attach(self, sequence: Sequence, claim: Claim, plan: Plan) -> None:
+        """Give a sequence that has a slot its pages, and move its counters past what they already hold."""
+        whole = len(claim.hits)
+        source, partial = self._find_partial(sequence, whole)
+        for page in claim.hits:
+            self.pool.hold(page)
+            self._append(sequence, page, plan)
+        for _ in range(claim.fresh):
+            self.grow(sequence, plan)
+        if partial:
+            # The source may have been evicted just now, but nothing writes to it before the plan's copies are done.
+            plan.page_copies.append((source, sequence.pages[whole]))
+        sequence.published = whole
+        sequence.computed = sequence.scheduled = whole * self.block_size + partial
+        if self._config.enable_block_reuse:
+            for index in range(whole, len(sequence.tokens) // self.block_size):
+                self._computing.setdefault(self._whole_block(sequence, index), sequence)
+
+    def grow(self, sequence: Sequence, plan: Plan) -> None:
+        self._append(sequence, self.pool.allocate(), plan)
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer the blocks that are now whole and confirmed."""
+        if not self._config.enable_block_reuse or sequence.poisoned:
+            return
+        for index in range(sequence.published, sequence.cacheable // self.block_size):
+            block = self._whole_block(sequence, index)
+            self.pool.publish(sequence.pages[index], block)
+            self._computing.pop(block, None)
+            sequence.published = index + 1
+
+    def distrust(self, sequence: Sequence) -> None:
+        """Keep a sequence's pages from everyone else: any of them may be where its NaN came from."""
+        sequence.poisoned = True
+        for page in sequence.pages:
+            self.pool.forget(page)
+
+    def exclusive_pages(self, sequence: Sequence) -> int:
+        return sum(self.pool.holders[page] == 1 for page in sequence.pages)
+
+    def detach(self, sequence: Sequence) -> None:
+        """Let go of a sequence with no step in flight. What it computed stays cached."""
+        for block in sequence.blocks[sequence.published :]:
+            if self._computing.get(block) is sequence:
+                del self._computing[block]
+        keep = self._config.enable_block_reuse and not sequence.poisoned
+        blocks = sequence.blocks[: sequence.published] if keep else []
+        if keep and self._config.enable_partial_reuse and sequence.cacheable % self.block_size:
+            blocks.append(self._block(sequence, sequence.published, sequence.cacheable))
+        # Last page first, so that eviction eats a history from its end.
+        for index, page in reversed(list(enumerate(sequence.pages))):
+            if index < len(blocks):
+                self.pool.publish(page, blocks[index])
+            self.pool.release(page)
+        sequence.pages = []
+        sequence.computed = sequence.scheduled = sequence.published = 0
+
+    def _append(self, sequence: Sequence, page: int, plan: Plan) -> None:
+        plan.table_writes.append((sequence.slot, len(sequence.pages), page))
+        sequence.pages.append(page)
+
+    def _reusable(self, sequence: Sequence) -> int:
+        """Pages hold no logits, so the positions whose logits are needed must be computed."""
+        if not self._config.enable_block_reuse:
+            return 0
+        return sequence.scored if sequence.wants_prompt_scores else len(sequence.tokens) - 1
+
+    def _find_partial(self, sequence: Sequence, index: int) -> tuple[int, int]:
+        end = min(self._reusable(sequence), (index + 1) * self.block_size)
+        if not self._config.enable_partial_reuse or end <= index * self.block_size:
+            return 0, 0
+        return self.pool.find_partial(self._block(sequence, index, end))
+
+    def _whole_block(self, sequence: Sequence, index: int) -> Block:
+        while (count := len(sequence.blocks)) <= index:
+            sequence.blocks.append(self._block(sequence, count, (count + 1) * self.block_size))
+        return sequence.blocks[index]
+
+    def _block(self, sequence: Sequence, index: int, end: int) -> Block:
+        parent = sequence.blocks[index - 1].digest() if index else sequence.root
+        return Block(parent, sequence.tokens[index * self.block_size : end].tobytes())

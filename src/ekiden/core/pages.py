@@ -1,0 +1,106 @@
+"""The pool of KV pages, and the index of what they hold.
+
+A page is in exactly one state: free, held (by one or more sequences), or idle (published, held by none, and evicted
+oldest first). A published page's tokens never change.
+"""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from hashlib import blake2b, sha256
+from typing import NamedTuple
+
+TOKEN_BYTES = 4
+
+
+class Block(NamedTuple):
+    """Up to one page of tokens, after the history that `parent` stands for."""
+
+    parent: bytes
+    tokens: bytes
+
+    def digest(self) -> bytes:
+        return sha256(self.parent + self.tokens).digest()
+
+
+def root_digest(cache_salt: str) -> bytes:
+    # Another function than the blocks', so that no salt can pose as a history.
+    return blake2b(cache_salt.encode(), digest_size=32).digest()
+
+
+class PagePool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.holders = [0] * size
+        # A stack, so that memory which was never used stays untouched for as long as possible.
+        self._free = list(reversed(range(size)))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._pages: dict[Block, int] = {}
+        self._blocks: dict[int, Block] = {}
+        self._children: dict[bytes, list[bytes]] = {}  # sorted: the best partial match is a neighbour
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def find(self, block: Block) -> int | None:
+        return self._pages.get(block)
+
+    def find_partial(self, block: Block) -> tuple[int, int]:
+        """The page that starts with the most of the block's tokens, and how many. The page means nothing at 0."""
+        children = self._children.get(block.parent, [])
+        at = bisect_left(children, block.tokens)
+        matches = [
+            (_common_tokens(tokens, block.tokens), self._pages[Block(block.parent, tokens)])
+            for tokens in children[max(at - 1, 0) : at + 1]
+        ]
+        length, page = max(matches, default=(0, 0))
+        return page, length
+
+    def allocate(self) -> int:
+        if not self._free:
+            self.forget(next(iter(self._idle)))
+        page = self._free.pop()
+        self.holders[page] = 1
+        return page
+
+    def hold(self, page: int) -> None:
+        self._idle.pop(page, None)
+        self.holders[page] += 1
+
+    def release(self, page: int) -> None:
+        self.holders[page] -= 1
+        if self.holders[page]:
+            return
+        if page in self._blocks:
+            self._idle[page] = None
+        else:
+            self._free.append(page)
+
+    def publish(self, page: int, block: Block) -> None:
+        """Offer a held page for reuse. If another has the same block, that one counts as just used instead."""
+        first = self._pages.setdefault(block, page)
+        if first in self._idle:
+            self._idle.move_to_end(first)
+        elif first not in self._blocks:
+            self._blocks[page] = block
+            insort(self._children.setdefault(block.parent, []), block.tokens)
+
+    def forget(self, page: int) -> None:
+        """Take a page out of the index, if it is there."""
+        block = self._blocks.pop(page, None)
+        if block is None:
+            return
+        del self._pages[block]
+        siblings = self._children[block.parent]
+        del siblings[bisect_left(siblings, block.tokens)]
+        if not siblings:
+            del self._children[block.parent]
+        if page in self._idle:
+            del self._idle[page]
+            self._free.append(page)
+
+
+def _common_tokens(a: bytes, b: bytes) -> int:
+    size = min(len(a), len(b))
+    differing_bits = (int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])).bit_length()
+    return (8 * size - differing_bits) // (8 * TOKEN_BYTES)

@@ -1,0 +1,50 @@
+"""What the scheduler asks of the runner for one step, and what comes back."""
+
+from msgspec import Struct
+
+from ekiden.core.messages import Sampling, Scored
+
+# In a plan: the token that the step before is still sampling for this slot.
+PENDING_TOKEN = -1
+
+
+class Admission(Struct):
+    """A slot's new owner, with all that its sampling depends on."""
+
+    slot: int
+    tokens: bytes  # int32
+    prompt_len: int
+    sampling: Sampling
+
+
+class PromptScoring(Struct):
+    """Rows from `first_row` on are to be scored against the tokens that follow them in the prompt."""
+
+    entry: int
+    first_row: int
+    targets: list[int]
+    top: int
+
+
+class Plan(Struct):
+    """Entry i computes the `counts[i]` positions before `ends[i]` in `slots[i]`, and samples from the last of them.
+
+    An unfinished prompt samples too: the token is dropped, but shows whether the chunk is finite.
+    """
+
+    admissions: list[Admission] = []
+    table_writes: list[tuple[int, int, int]] = []  # (slot, block, page)
+    page_copies: list[tuple[int, int]] = []  # (source, target), in order and before the forward pass
+    slots: list[int] = []
+    ends: list[int] = []
+    counts: list[int] = []
+    tokens: list[int] = []
+    prompt_scoring: list[PromptScoring] = []
+
+
+class StepResult(Struct):
+    """All by entry of the plan. A negative token means that the entry's logits were not finite."""
+
+    tokens: list[int]
+    scores: dict[int, Scored] = {}
+    prompt_scores: dict[int, list[Scored]] = {}

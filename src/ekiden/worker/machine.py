@@ -1,0 +1,56 @@
+"""What this process may use of the machine."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from ekiden.core.errors import StartupError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise StartupError(f"device {name!r} is not available: torch sees {torch.cuda.device_count()} GPUs")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{os.uname().machine} CPU"
+
+
+def usable_cores() -> int:
+    """Physical cores, within the affinity mask and a container's quota. More threads would only wait on each other."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if quota := _cgroup_limit("cpu.max"):
+        limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    available: int = psutil.virtual_memory().available
+    if limit := _cgroup_limit("memory.max"):
+        # The container's file cache gives way; its anonymous memory does not.
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return min(available, limit[0] - int(usage["anon"]))
+    return available
+
+
+def _cgroup_limit(name: str) -> list[int]:
+    """The numbers in a control file of cgroup v2, or none if it sets no limit."""
+    words = (_CGROUP / name).read_text().split() if (_CGROUP / name).exists() else []
+    return [] if "max" in words else [int(word) for word in words]

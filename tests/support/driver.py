@@ -1,0 +1,95 @@
+"""Drives a real worker in this process, step by step, so that a test decides what shares a batch."""
+
+import json
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+import msgspec
+
+from ekiden.core.config import parse_options
+from ekiden.core.messages import Sampling, Submit
+from ekiden.core.spec import parse_spec
+
+CLIENT = b"test"
+
+
+@dataclass
+class Output:
+    """All that a client learns of a request. `==` compares tokens and logprob bits."""
+
+    tokens: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    prompt_scores: list = field(default_factory=list)
+    reason: str | None = None
+    cached_tokens: int = field(default=0, compare=False)
+    message: str = field(default="", compare=False)
+
+
+def request(tokens, priority=0.5, cache_salt="", **sampling):
+    return Submit(0, list(tokens), len(tokens), Sampling(**sampling), priority, cache_salt)
+
+
+class Driver:
+    def __init__(self, worker):
+        self.worker, self.engine = worker, worker.engine
+        self.outputs = {}
+        self._ids = count()
+
+    @property
+    def stats(self):
+        return self.engine.stats()
+
+    def submit(self, submit):
+        submit = msgspec.structs.replace(submit, id=next(self._ids))
+        self.outputs[submit.id] = Output()
+        self.engine.submit(CLIENT, submit, 0.0)
+        return submit.id
+
+    def step(self):
+        self.worker.step(self._collect)
+
+    def drain(self, max_steps=20_000):
+        for _ in range(max_steps):
+            self.step()
+            if self.engine.idle:
+                assert self.stats.pages_held == 0
+                return
+        raise AssertionError("the engine makes no progress")
+
+    def run(self, submits):
+        ids = [self.submit(submit) for submit in submits]
+        self.drain()
+        return [self.outputs[id_] for id_ in ids]
+
+    def run_each(self, submits):
+        return [self.run([submit])[0] for submit in submits]
+
+    def _collect(self):
+        for update in self.engine.take_updates().values():
+            for id_, scores in update.prompt_scores:
+                self.outputs[id_].prompt_scores += scores
+            for started in update.started:
+                self.outputs[started.id].cached_tokens = started.cached_tokens
+            for index, (id_, token) in enumerate(zip(update.ids, update.tokens, strict=True)):
+                assert self.outputs[id_].reason is None
+                self.outputs[id_].tokens.append(token)
+                if index in update.scores:
+                    self.outputs[id_].scores.append(update.scores[index])
+            for finished in update.finished:
+                assert self.outputs[finished.id].reason is None
+                self.outputs[finished.id].reason, self.outputs[finished.id].message = finished.reason, finished.message
+
+
+@contextmanager
+def drive(folder, kv=None, **options):
+    from ekiden.worker.worker import Worker
+
+    spec = parse_spec(json.loads((Path(folder) / "config.json").read_text()))
+    defaults = {"max_batch_size": 64, "max_num_tokens": 1024, "kv_cache_config": {"max_tokens": 16384, **(kv or {})}}
+    worker = Worker(Path(folder), spec, parse_options(defaults | options), lambda _: None)
+    try:
+        yield Driver(worker)
+    finally:
+        worker.runner.ops.close()
