@@ -1,1 +1,36 @@
 """Ekiden, an LLM inference server."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ekiden.core.config import KvCacheConfig
+    from ekiden.core.errors import EkidenError, RequestError, StartupError, WorkerError
+    from ekiden.front.llm import LLM
+    from ekiden.front.params import SamplingParams
+    from ekiden.front.results import CompletionOutput, Logprob, RequestOutput
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EkidenError",
+    "KvCacheConfig",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StartupError",
+    "WorkerError",
+]
+
+# Searched lightest first. A worker process imports this package too, and needs none of the front.
+_HOMES = ("core.errors", "core.config", "front.params", "front.results", "front.llm")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    modules = (import_module(f"{__name__}.{home}") for home in _HOMES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -1,0 +1,3 @@
+from ekiden.cli import main
+
+main()

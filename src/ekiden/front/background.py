@@ -1,0 +1,85 @@
+"""A front on a thread of its own, so that `LLM` works alike from plain code, other threads and other event loops."""
+
+import asyncio
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+
+from ekiden.core.errors import WorkerError
+from ekiden.front.choice import Choice
+from ekiden.front.front import SHUT_DOWN, Front, open_front
+from ekiden.front.launch import WorkerProcess
+from ekiden.front.model import Model
+
+
+class BackgroundFront:
+    """Takes over a worker that is ready, and ends it when closed."""
+
+    front: Front  # set by `start`
+
+    def __init__(self, model: Model, worker: WorkerProcess) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._opened: Future[Front] = Future()
+        self._stop = asyncio.Event()
+        self._wakeups: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+        self._closed = False
+        self._closing = threading.RLock()  # reentrant, as the garbage collector may call `close` at any point
+        # A daemon, or the interpreter would wait for it before running the exit hook that stops it.
+        self._thread = threading.Thread(target=self._run, args=(model, worker), name="ekiden-front", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+        self.front = self._opened.result()
+
+    def submit(self, choices: list[Choice]) -> None:
+        if not self._call(self.front.submit, choices):
+            raise WorkerError(SHUT_DOWN)
+
+    def cancel(self, choices: list[Choice]) -> None:
+        self._call(self.front.cancel, choices)
+
+    def close(self) -> None:
+        with self._closing, suppress(RuntimeError):  # the loop is closed already if it failed to start
+            self._closed = True
+            self._loop.call_soon_threadsafe(self._stop.set)
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def wake(self, waiter: "asyncio.Future[None]") -> None:
+        """From the front's thread, complete a future of another loop. All those of one step share one wake-up."""
+        if not self._wakeups:
+            self._loop.call_soon(self._send_wakeups)
+        self._wakeups[waiter.get_loop()].append(waiter)
+
+    def _send_wakeups(self) -> None:
+        while self._wakeups:
+            loop, waiters = self._wakeups.popitem()
+            with suppress(RuntimeError):  # the user has closed that loop
+                loop.call_soon_threadsafe(_complete, waiters)
+
+    def _call(self, method: Callable[[list[Choice]], None], choices: list[Choice]) -> bool:
+        with self._closing:
+            if not self._closed:
+                self._loop.call_soon_threadsafe(method, choices)
+            return not self._closed
+
+    def _run(self, model: Model, worker: WorkerProcess) -> None:
+        with worker, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            try:
+                runner.run(self._serve(model, worker.address))
+            except Exception as error:
+                self._opened.set_exception(error)
+
+    async def _serve(self, model: Model, address: str) -> None:
+        async with open_front(model, address) as front:
+            self._opened.set_result(front)
+            await self._stop.wait()
+        self._send_wakeups()
+
+
+def _complete(waiters: "list[asyncio.Future[None]]") -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)

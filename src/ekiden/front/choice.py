@@ -1,0 +1,98 @@
+"""One sequence being generated: the tokens that a worker has sent, and the text made of them."""
+
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct
+
+from ekiden.core.errors import EkidenError
+from ekiden.core.messages import Scored, Started, Submit
+from ekiden.front.params import SamplingParams
+from ekiden.front.text.detokenizer import Detokenizer
+from ekiden.front.text.stops import StopStrings
+from ekiden.front.text.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+class Delta(Struct):
+    """What a choice has gained since it was last read."""
+
+    text: str
+    tokens: list[int]
+    scores: list[Scored]
+    first: bool
+    finish_reason: FinishReason | None
+
+
+class Choice:
+    """Once submitted, it belongs to the front's event loop."""
+
+    def __init__(self, submit: Submit, params: SamplingParams, tokenizer: Tokenizer | None, streaming: bool) -> None:
+        self.submit, self.params = submit, params
+        self.listener: Callable[[Choice], None] = lambda choice: None  # called when there is something to `take`
+        # Written by the link to the worker.
+        self.worker = ""
+        self.started = Started(submit.id, 0, 0.0, 0.0)
+        self.started_at: float | None = None
+        self.tokens: list[int] = []
+        self.scores: list[Scored] = []
+        self.prompt_scores: list[Scored] = []
+        # Whether it must `advance` with every token. Other choices are decoded once, at their end.
+        self.incremental = streaming or bool(params.stop)
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
+        self.error: EkidenError | None = None
+        self.decode_ms = 0.0
+        self._streaming = streaming
+        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens) if tokenizer else None
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop
+        self._stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
+        self._pieces: list[str] = []
+        self._decoded = self._taken = 0
+
+    def advance(self, ending: FinishReason | None = None) -> None:
+        """Turn the new tokens into text. The choice finishes if there is an `ending`, or a stop string in the text."""
+        if self._detokenizer:
+            hide_last = ending == "stop" and not self.params.include_stop_str_in_output
+            self._decode(self._detokenizer, len(self.tokens) - hide_last, ending is not None)
+        if self._stops and self._stops.found:
+            del self.tokens[self._decoded :], self.scores[self._decoded :]
+            ending, self.stop_reason = "stop", self._stops.found
+        elif ending == "stop" and self.tokens[-1] in (self.params.stop_token_ids or ()):
+            self.stop_reason = self.tokens[-1]
+        if ending:
+            self.finish_reason = ending
+            self.decode_ms = (time.monotonic() - self.started_at) * 1000 if self.started_at else 0.0
+        if ending or self._streaming:
+            self.listener(self)
+
+    def fail(self, error: EkidenError) -> None:
+        self.error, self.finish_reason = error, "error"
+        self.listener(self)
+
+    def take(self) -> Delta:
+        start, self._taken = self._taken, len(self.tokens)
+        text = "".join(self._pieces)
+        self._pieces.clear()
+        return Delta(text, self.tokens[start:], self.scores[start:], start == 0, self.finish_reason)
+
+    def _decode(self, detokenizer: Detokenizer, end: int, final: bool) -> None:
+        if not self.incremental:
+            self._pieces.append(detokenizer.whole(self.tokens[:end]))
+            return
+        while self._decoded < end:
+            self._decoded += 1
+            if self._add_text(detokenizer.step(self.tokens[self._decoded - 1])):
+                return
+        if final and not self._add_text(detokenizer.flush()) and self._stops:
+            self._pieces.append(self._stops.held)
+
+    def _add_text(self, piece: str) -> bool:
+        """Returns whether it completed a stop string."""
+        if self._stops is None:
+            self._pieces.append(piece)
+            return False
+        self._pieces.append(self._stops.feed(piece, armed=self._decoded > self.submit.sampling.min_tokens))
+        return self._stops.found is not None

@@ -1,0 +1,83 @@
+"""What each POST route makes of its body. Nothing here touches the event loop, so long bodies can go to a thread."""
+
+from pathlib import PurePath
+
+from msgspec import structs
+
+from ekiden.core.errors import RequestError
+from ekiden.front.choice import Choice
+from ekiden.front.front import Front
+from ekiden.front.http.bodies import Body, CompletionFields, Delivery, DetokenizeFields, TokenizeFields
+from ekiden.front.http.errors import UnknownModelError
+from ekiden.front.http.replies import ChatReply, CompletionReply, Json, Reply
+from ekiden.front.params import SamplingParams, Scheduling
+from ekiden.front.prepare import Prompt, check_token_ids, encode_chat, encode_prompt
+from ekiden.front.text.template import Conversation
+
+# Both count each prompt `n` times.
+MAX_CHOICES = 4096
+MAX_PROMPT_TOKENS = 2**24
+
+
+class Api:
+    def __init__(self, front: Front, model_name: str) -> None:
+        self._front, self._model, self._name = front, front.model, model_name
+
+    def completion(self, raw: bytes) -> Reply:
+        body = self._open(raw)
+        params = body.take_completion_params(self._model.sampling_defaults)
+        fields, delivery, scheduling = body.take(CompletionFields), body.take(Delivery), body.take_scheduling()
+        body.refuse_the_rest()
+        if len(fields.prompts()) * params.n > MAX_CHOICES:
+            raise RequestError(f"the number of prompts times 'n' is above {MAX_CHOICES}", "prompt")
+        prompts = [encode_prompt(self._model, prompt, fields.add_special_tokens) for prompt in fields.prompts()]
+        scored = params
+        if fields.echo and params.logprobs is not None:
+            scored = structs.replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
+        choices = self._choices(prompts, scored, scheduling, delivery)
+        echoes = list(map(self._text_of, prompts)) if fields.echo else None
+        return CompletionReply(self._name, self._model.tokenizer, choices, params, delivery, echoes=echoes)
+
+    def chat(self, raw: bytes) -> Reply:
+        body = self._open(raw)
+        conversation, params = body.take_chat(self._model.sampling_defaults)
+        delivery, scheduling = body.take(Delivery), body.take_scheduling()
+        body.refuse_the_rest()
+        choices = self._choices([encode_chat(self._model, conversation)], params, scheduling, delivery)
+        return ChatReply(self._name, self._model.tokenizer, choices, params, delivery)
+
+    def tokenize(self, raw: bytes) -> Json:
+        body = self._open(raw)
+        fields = body.take(Conversation) if "messages" in body else body.take(TokenizeFields)
+        body.refuse_the_rest()
+        if isinstance(fields, Conversation):
+            tokens = encode_chat(self._model, fields).tokens
+        else:
+            tokens = encode_prompt(self._model, fields.prompt, fields.add_special_tokens).tokens
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": self._front.max_seq_len}
+
+    def detokenize(self, raw: bytes) -> Json:
+        body = self._open(raw)
+        fields = body.take(DetokenizeFields)
+        body.refuse_the_rest()
+        check_token_ids(self._model, fields.tokens, "tokens")
+        return {"prompt": self._model.need_tokenizer("tokens").decode(fields.tokens, fields.skip_special_tokens)}
+
+    def _open(self, raw: bytes) -> Body:
+        body = Body(raw)
+        if body.model not in (None, "", self._name, PurePath(self._name).name):
+            raise UnknownModelError(f"unknown model {body.model!r:.100}; this server has {self._name!r}", "model")
+        return body
+
+    def _choices(
+        self, prompts: list[Prompt], params: SamplingParams, scheduling: Scheduling, delivery: Delivery
+    ) -> list[Choice]:
+        prepare = self._front.prepare
+        choices = [choice for prompt in prompts for choice in prepare(prompt, params, scheduling, delivery.stream)]
+        if sum(choice.submit.prompt_len for choice in choices) > MAX_PROMPT_TOKENS:
+            raise RequestError(f"the tokens of all prompts times 'n' are above {MAX_PROMPT_TOKENS}", "prompt")
+        return choices
+
+    def _text_of(self, prompt: Prompt) -> str:
+        tokenizer = self._model.tokenizer
+        return prompt.text or (tokenizer.decode(prompt.tokens, skip_special_tokens=False) if tokenizer else "")

@@ -1,0 +1,127 @@
+"""Request bodies. A field is used, known to be harmless, or refused by name."""
+
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ekiden.core.errors import RequestError, suggest
+from ekiden.core.messages import DEFAULT_PRIORITY
+from ekiden.front.params import Count, SamplingParams, Scheduling, TopLogprobs, convert, lacking, parse_params
+from ekiden.front.text.template import Conversation
+
+S = TypeVar("S", bound=Struct)
+
+COMPLETION_MAX_TOKENS = 16  # OpenAI's default; a chat has none
+
+# Bookkeeping for hosted services, which changes no reply.
+_HARMLESS = frozenset(
+    {"metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"}
+)
+
+# The feature that a field asks for, and the values that leave it off.
+_LACKING: dict[str, tuple[str, tuple[object, ...]]] = {
+    "audio": ("audio output", ()),
+    "best_of": ("choosing the best of several outputs", (1,)),
+    "chat_template": ("a template supplied by the request", ()),
+    "disaggregated_params": ("disaggregated serving", ()),
+    "function_call": ("tool calling", ("none", "auto")),
+    "functions": ("tool calling", ([],)),
+    "lora_request": ("LoRA", ()),
+    "modalities": ("output other than text", (["text"],)),
+    "prediction": ("predicted outputs", ()),
+    "reasoning_effort": ("control of reasoning effort", ()),
+    "response_format": ("structured output", ({"type": "text"},)),
+    "suffix": ("filling in the middle", ("",)),
+    "tool_choice": ("tool calling", ("none", "auto")),
+    "tools": ("tool calling", ([],)),
+    "use_beam_search": ("beam search", (False,)),
+    "web_search_options": ("web search", ()),
+}
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Delivery(Struct):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+
+class CompletionFields(Struct):
+    prompt: str | list[Any]
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    def prompts(self) -> list[Any]:
+        if isinstance(self.prompt, str) or not self.prompt or not isinstance(self.prompt[0], str | list):
+            return [self.prompt]
+        return self.prompt
+
+
+class _ChatFields(Struct):
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    max_completion_tokens: Count | None = None
+
+
+class TokenizeFields(Struct):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeFields(Struct):
+    tokens: Annotated[list[int], Meta(max_length=2**20)]
+    skip_special_tokens: bool = False
+
+
+class Body:
+    """A JSON object whose fields are taken out as they are understood. A null counts as absent."""
+
+    def __init__(self, raw: bytes) -> None:
+        try:
+            values = msgspec.json.decode(raw, type=dict[str, Any])
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise RequestError(f"the body is not a valid JSON object: {error}") from None
+        self._values = {key: value for key, value in values.items() if value is not None and key not in _HARMLESS}
+        self._known: list[str] = []
+        self.model = self._values.pop("model", None)
+        for key in sorted(self._values.keys() & _LACKING.keys()):
+            feature, off = _LACKING[key]
+            if self._values.pop(key) not in off:
+                raise lacking(key, feature)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def take(self, shape: type[S]) -> S:
+        return convert(self._pop_fields(shape), shape)
+
+    def take_scheduling(self) -> Scheduling:
+        return convert({"priority": DEFAULT_PRIORITY, "cache_salt": "", **self._pop_fields(Scheduling)}, Scheduling)
+
+    def take_completion_params(self, defaults: dict[str, Any]) -> SamplingParams:
+        return parse_params({**defaults, "max_tokens": COMPLETION_MAX_TOKENS, **self._pop_fields(SamplingParams)})
+
+    def take_chat(self, defaults: dict[str, Any]) -> tuple[Conversation, SamplingParams]:
+        fields = self.take(_ChatFields)
+        values = {**defaults, **self._pop_fields(SamplingParams)}
+        if fields.top_logprobs and not fields.logprobs:
+            raise RequestError("'top_logprobs' needs 'logprobs' to be true", "top_logprobs")
+        if fields.logprobs:
+            values["logprobs"] = fields.top_logprobs
+        if fields.max_completion_tokens is not None:
+            values["max_tokens"] = fields.max_completion_tokens
+        return self.take(Conversation), parse_params(values)
+
+    def refuse_the_rest(self) -> None:
+        for key in self._values:
+            name = key[:100]
+            raise RequestError(f"unknown field {name!r}{suggest(name, self._known)}", name)
+
+    def _pop_fields(self, shape: type[Struct]) -> dict[str, Any]:
+        self._known += shape.__struct_fields__
+        return {key: self._values.pop(key) for key in shape.__struct_fields__ if key in self._values}

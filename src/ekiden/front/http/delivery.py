@@ -1,0 +1,103 @@
+"""Running a request's choices, and sending the reply whole or as server-sent events."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from ekiden.core.errors import EkidenError, WorkerError
+from ekiden.front.choice import Choice
+from ekiden.front.front import Front
+from ekiden.front.http.errors import describe_error
+from ekiden.front.http.replies import Reply
+
+_EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+_DONE = b"data: [DONE]\n\n"
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Watch:
+    """Tells which choices have changed. Changes pile up while a client is slow, and then cost one write."""
+
+    def __init__(self, choices: list[Choice]) -> None:
+        self.running = len(choices)
+        self._loop = asyncio.get_running_loop()
+        self._changed: dict[int, None] = {}
+        self._error: EkidenError | None = None
+        self._woken: asyncio.Future[None] | None = None
+        for index, choice in enumerate(choices):
+            choice.listener = partial(self._on_change, index)
+
+    async def changed(self) -> dict[int, None]:
+        """The indices, as the keys of a dict."""
+        if not self._changed:
+            self._woken = self._loop.create_future()
+            await self._woken
+        if self._error:
+            raise self._error
+        changed, self._changed = self._changed, {}
+        return changed
+
+    async def finished(self) -> None:
+        await self.changed()
+        while self.running:
+            await self.changed()
+
+    def _on_change(self, index: int, choice: Choice) -> None:
+        self._changed[index] = None
+        if choice.finish_reason:
+            self.running -= 1
+            self._error = self._error or choice.error
+        if self._woken and not self._woken.done():
+            self._woken.set_result(None)
+
+
+@contextmanager
+def running(front: Front, choices: list[Choice]) -> Iterator[Watch]:
+    """Whatever ends the handler cancels the work. aiohttp cancels a handler whose client hangs up."""
+    if front.failure:
+        raise WorkerError(front.failure)
+    watch = Watch(choices)
+    front.submit(choices)
+    try:
+        yield watch
+    finally:
+        front.cancel(choices)
+
+
+def json_response(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=_encode(body), status=status, content_type="application/json")
+
+
+async def deliver(request: web.Request, front: Front, reply: Reply) -> web.StreamResponse:
+    with running(front, reply.choices) as watch:
+        if reply.delivery.stream:
+            return await _stream(request, watch, reply)
+        await watch.finished()
+    return json_response(reply.whole())
+
+
+async def _stream(request: web.Request, watch: Watch, reply: Reply) -> web.StreamResponse:
+    response = web.StreamResponse(headers=_EVENT_STREAM)
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        try:
+            while True:
+                chunks = [reply.chunk(index) for index in await watch.changed()]
+                if not watch.running:
+                    reply.end_stream(chunks)
+                    break
+                await response.write(_events(chunks))
+        except EkidenError as error:
+            chunks = [describe_error(error)[1]]
+        await response.write_eof(_events(chunks) + _DONE)
+    return response
+
+
+def _events(chunks: list[dict[str, Any]]) -> bytes:
+    return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])

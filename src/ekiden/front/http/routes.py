@@ -1,0 +1,116 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+import ekiden
+from ekiden.core.errors import RequestError, WorkerError
+from ekiden.front.front import Front
+from ekiden.front.http.api import Api
+from ekiden.front.http.delivery import deliver, json_response, running
+from ekiden.front.http.errors import describe_error
+from ekiden.front.http.metrics import Metrics
+from ekiden.front.http.replies import Json, Reply
+from ekiden.front.params import SamplingParams, Scheduling
+from ekiden.front.prepare import Prompt
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 8 * 2**20
+_INLINE_BODY_BYTES = 8 * 2**10  # tokenizing more than this on the event loop would show in other clients' streams
+
+
+class Routes:
+    def __init__(self, front: Front, model_name: str) -> None:
+        self._front, self._model_name = front, model_name
+        self._metrics = Metrics(front)
+        self._created = int(time.time())
+
+    def application(self) -> web.Application:
+        api = Api(self._front, self._model_name)
+        app = web.Application(middlewares=[self._answer_errors], client_max_size=MAX_BODY_BYTES)
+        app.add_routes(
+            [
+                web.post("/v1/completions", partial(self._generate, api.completion)),
+                web.post("/v1/chat/completions", partial(self._generate, api.chat)),
+                web.post("/tokenize", partial(self._convert, api.tokenize)),
+                web.post("/detokenize", partial(self._convert, api.detokenize)),
+                web.get("/v1/models", self._models),
+                web.get("/health", self._health),
+                web.get("/health_generate", self._health_generate),
+                web.get("/version", self._version),
+                web.get("/server_info", self._server_info),
+                web.get("/cluster_info", self._cluster_info),
+                web.get("/metrics", self._prometheus),
+                web.get("/prometheus/metrics", self._prometheus),
+            ]
+        )
+        return app
+
+    @web.middleware
+    async def _answer_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            response = await handler(request)
+        except Exception as error:
+            status, body = describe_error(error)
+            response = json_response(body, status)
+        route = "other" if request.match_info.http_exception else request.path
+        self._metrics.responses.labels(route, response.status).inc()
+        return response
+
+    async def _generate(self, parse: Callable[[bytes], Reply], request: web.Request) -> web.StreamResponse:
+        return await deliver(request, self._front, await _read(request, parse))
+
+    async def _convert(self, parse: Callable[[bytes], Json], request: web.Request) -> web.Response:
+        return json_response(await _read(request, parse))
+
+    async def _models(self, request: web.Request) -> web.Response:
+        model = {"id": self._model_name, "object": "model", "created": self._created, "owned_by": "ekiden"}
+        return json_response({"object": "list", "data": [{**model, "max_model_len": self._front.max_seq_len}]})
+
+    async def _health(self, request: web.Request) -> web.Response:
+        if self._front.failure:
+            raise WorkerError(self._front.failure)
+        return json_response({"status": "ok"})
+
+    async def _health_generate(self, request: web.Request) -> web.Response:
+        urgent = Scheduling(priority=1.0, cache_salt="")
+        choices = self._front.prepare(Prompt(None, [0]), SamplingParams(max_tokens=1), urgent, streaming=False)
+        with running(self._front, choices) as watch:
+            await watch.finished()
+        return await self._health(request)
+
+    async def _version(self, request: web.Request) -> web.Response:
+        return json_response({"version": ekiden.__version__})
+
+    async def _server_info(self, request: web.Request) -> web.Response:
+        model = self._front.model
+        return json_response(
+            {
+                "model": self._model_name,
+                "version": ekiden.__version__,
+                "spec": model.spec,
+                "options": model.options,
+                "sampling_defaults": model.sampling_defaults,
+            }
+        )
+
+    async def _cluster_info(self, request: web.Request) -> web.Response:
+        return json_response(self._front.cluster_info())
+
+    async def _prometheus(self, request: web.Request) -> web.Response:
+        return web.Response(body=self._metrics.render(), headers={"Content-Type": "text/plain; version=0.0.4"})
+
+
+async def _read(request: web.Request, parse: Callable[[bytes], T]) -> T:
+    try:
+        raw = await request.read()
+    except web.RequestPayloadError as error:
+        raise RequestError(f"cannot read the body: {error}") from None
+    return parse(raw) if len(raw) <= _INLINE_BODY_BYTES else await asyncio.to_thread(parse, raw)

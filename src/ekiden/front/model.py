@@ -1,0 +1,93 @@
+"""What the front knows of a model: its shape, its tokenizer and its sampling defaults."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from ekiden.core.config import Options
+from ekiden.core.errors import RequestError, StartupError
+from ekiden.core.spec import ModelSpec, parse_spec
+from ekiden.front.files import ModelFiles, read_json
+from ekiden.front.launch import WorkerProcess
+from ekiden.front.params import parse_params
+from ekiden.front.text.tokenizer import TOKENIZER_FILES, Tokenizer
+
+_CONFIG_FILES = ("config.json", "generation_config.json")
+# Keys of generation_config.json, and the fields of SamplingParams that they give a default.
+_DEFAULTS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+}
+
+
+class _Eos(Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    spec: ModelSpec
+    options: Options
+    tokenizer: Tokenizer | None
+    eos_token_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]  # for requests over HTTP and for `ekiden chat`
+
+    def need_tokenizer(self, param: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"'{param}' needs a tokenizer, and none is loaded; only token ids work", param)
+        return self.tokenizer
+
+
+def load_model(name: str, options: Options, worker: WorkerProcess) -> Model:
+    """Find the files, set the worker loading them, and read the front's share meanwhile."""
+    files = ModelFiles(name, options.revision)
+    folder = files.fetch(_CONFIG_FILES)
+    if not (folder / "config.json").exists():
+        raise StartupError(f"model {name!r} has no config.json")
+    spec = parse_spec(read_json(folder / "config.json", dict[str, Any]))
+    tokenizer_folder = _fetch_tokenizer(name, files, options)
+    if options.load_format != "dummy":
+        files.fetch_weights()
+    worker.load(folder, spec, options)
+    tokenizer = Tokenizer(tokenizer_folder, options.chat_template) if tokenizer_folder else None
+    eos_token_ids = frozenset(token for token in _eos_token_ids(folder, tokenizer) if 0 <= token < spec.vocab_size)
+    return Model(spec, options, tokenizer, eos_token_ids, _sampling_defaults(folder))
+
+
+def _fetch_tokenizer(name: str, files: ModelFiles, options: Options) -> Path | None:
+    if options.skip_tokenizer_init:
+        return None
+    folder = (ModelFiles(options.tokenizer, None) if options.tokenizer else files).fetch(TOKENIZER_FILES)
+    if (folder / "tokenizer.json").exists():
+        return folder
+    if options.load_format == "dummy" and not options.tokenizer:
+        return None
+    raise StartupError(
+        f"{options.tokenizer or name!r} has no tokenizer.json; "
+        "set 'tokenizer' to a model that has one, or 'skip_tokenizer_init' to work on token ids"
+    )
+
+
+def _eos_token_ids(folder: Path, tokenizer: Tokenizer | None) -> list[int]:
+    found = [read_json(folder / file, _Eos).eos_token_id for file in _CONFIG_FILES]
+    found.append(tokenizer.eos_token_id if tokenizer else None)
+    return [token for entry in found for token in ([entry] if isinstance(entry, int) else entry or [])]
+
+
+def _sampling_defaults(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "generation_config.json", dict[str, Any])
+    defaults = {"temperature": 1.0, "max_tokens": None}
+    defaults |= {field: config[key] for key, field in _DEFAULTS.items() if config.get(key) is not None}
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        parse_params(defaults)
+    except RequestError as error:
+        raise StartupError(f"generation_config.json: {error}") from None
+    return defaults

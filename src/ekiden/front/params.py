@@ -1,0 +1,77 @@
+"""`SamplingParams`, with the range of every field."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ekiden.core.errors import RequestError
+from ekiden.core.messages import MAX_TOP_LOGPROBS
+
+T = TypeVar("T")
+
+Count = Annotated[int, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+StopString = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class SamplingParams(Struct, kw_only=True, repr_omit_defaults=True):
+    """How to generate. With `temperature`, `top_p` and `top_k` all unset, decoding is greedy.
+
+    Values are checked when a request is made.
+    """
+
+    max_tokens: Count | None = 32  # None runs to the end of the context
+    min_tokens: Count | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None  # 0 and -1 are off
+    min_p: Share | None = None
+    seed: int | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=32)] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=256)] | None = None
+    ignore_eos: bool = False
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] | None = None
+    logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None
+    guided_decoding: Any = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+
+class Scheduling(Struct, frozen=True, kw_only=True):
+    priority: Share
+    cache_salt: Annotated[str, Meta(max_length=1024, pattern=r"^[^\ud800-\udfff]*$")]
+
+
+def parse_params(values: Mapping[str, Any]) -> SamplingParams:
+    params = convert(values, SamplingParams)
+    if params.guided_decoding is not None:
+        raise lacking("guided_decoding", "structured output")
+    if params.max_tokens is not None and (params.min_tokens or 0) > params.max_tokens:
+        raise RequestError(f"min_tokens ({params.min_tokens}) is above max_tokens ({params.max_tokens})", "min_tokens")
+    return params
+
+
+def convert(values: Mapping[str, Any], shape: type[T]) -> T:
+    """Check a user's values against a struct's types and ranges. The error names the field."""
+    try:
+        return msgspec.convert(values, shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        found = re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.((\w+).*)`", str(error), re.DOTALL)
+        if found is None:
+            raise RequestError(str(error)) from None
+        problem, path, field = found.groups()
+        raise RequestError(f"invalid '{path}': {problem}", field) from None
+
+
+def lacking(param: str, feature: str) -> RequestError:
+    return RequestError(f"'{param}' asks for {feature}, which Ekiden does not have", param)

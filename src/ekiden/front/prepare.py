@@ -1,0 +1,116 @@
+"""What a user asked for, checked and resolved into choices that are ready to submit. Any thread may do this."""
+
+import hashlib
+import itertools
+import operator
+import secrets
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from ekiden.core.errors import RequestError
+from ekiden.core.messages import Sampling, Submit, WorkerInfo
+from ekiden.front.choice import Choice
+from ekiden.front.model import Model
+from ekiden.front.params import SamplingParams, Scheduling
+from ekiden.front.text.template import Conversation
+
+# Below these, sampling is greedy in all but rounding, and float32 would overflow or underflow.
+_MIN_TEMPERATURE = 1e-5
+_MIN_TOP_P = 1e-9
+
+_ids = itertools.count()
+
+
+class Prompt(NamedTuple):
+    text: str | None
+    tokens: list[int]
+
+
+def encode_prompt(model: Model, prompt: Any, add_special_tokens: bool = True) -> Prompt:
+    """`prompt` is text, or a sequence of token ids."""
+    if isinstance(prompt, str):
+        return Prompt(prompt, model.need_tokenizer("prompt").encode(prompt, add_special_tokens))
+    try:
+        return Prompt(None, list(map(operator.index, prompt)))
+    except TypeError:
+        raise RequestError("a prompt must be text or a list of token ids", "prompt") from None
+
+
+def encode_chat(model: Model, conversation: Conversation) -> Prompt:
+    text = model.need_tokenizer("messages").template.render(conversation)
+    return encode_prompt(model, text, add_special_tokens=False)  # the template has written them
+
+
+def make_choices(
+    model: Model, limits: WorkerInfo, prompt: Prompt, params: SamplingParams, scheduling: Scheduling, streaming: bool
+) -> list[Choice]:
+    """The `n` choices of one prompt. `params` come from `parse_params`."""
+    tokens = prompt.tokens
+    if not tokens:
+        raise RequestError("the prompt is empty", "prompt")
+    _check_length(len(tokens), params.max_tokens != 0, limits)
+    check_token_ids(model, tokens, "prompt")
+    sampling = _resolve(model, params, room=limits.max_seq_len - len(tokens))
+    choices = []
+    for index in range(params.n):
+        seeded = structs.replace(sampling, seed=_derive_seed(sampling.seed, index)) if index else sampling
+        submit = Submit(next(_ids), tokens, len(tokens), seeded, scheduling.priority, scheduling.cache_salt)
+        choices.append(Choice(submit, params, model.tokenizer, streaming))
+    return choices
+
+
+def check_token_ids(model: Model, tokens: Sequence[int], param: str) -> None:
+    size = model.spec.vocab_size
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < size:
+            raise RequestError(f"'{param}' holds token id {token}; the model's ids run from 0 to {size - 1}", param)
+
+
+def _check_length(length: int, generates: bool, limits: WorkerInfo) -> None:
+    needed = length + generates
+    if needed > limits.context_length:
+        cause = f"the model's context holds {limits.context_length}"
+    elif needed > limits.max_seq_len:
+        cause = f"the KV pool holds {limits.max_seq_len} (see kv_cache_config)"
+    elif length > limits.max_prompt_len:
+        cause = f"chunked prefill is off and one step holds {limits.max_prompt_len} (see max_num_tokens)"
+    else:
+        return
+    reply = " and the reply needs at least 1" if length <= limits.max_prompt_len else ""
+    raise RequestError(f"the prompt is too long: it has {length} tokens{reply}, but {cause}", "prompt")
+
+
+def _resolve(model: Model, params: SamplingParams, room: int) -> Sampling:
+    stop_token_ids, logit_bias = params.stop_token_ids or [], params.logit_bias or {}
+    check_token_ids(model, stop_token_ids, "stop_token_ids")
+    check_token_ids(model, list(logit_bias), "logit_bias")
+    if params.stop:
+        model.need_tokenizer("stop")
+    max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+    top_p = 1.0 if params.top_p is None else params.top_p
+    temperature = params.temperature
+    if temperature is None:
+        temperature = 0.0 if params.top_p is None and params.top_k is None else 1.0
+    return Sampling(
+        max_tokens=max_tokens,
+        min_tokens=min(params.min_tokens or 0, max_tokens),
+        stop_token_ids=tuple(sorted({*stop_token_ids, *(() if params.ignore_eos else model.eos_token_ids)})),
+        seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
+        temperature=temperature if temperature >= _MIN_TEMPERATURE else 0.0,
+        top_k=params.top_k if params.top_k and 0 < params.top_k < model.spec.vocab_size else 0,
+        top_p=max(top_p, _MIN_TOP_P),
+        min_p=params.min_p or 0.0,
+        repetition_penalty=params.repetition_penalty or 1.0,
+        presence_penalty=params.presence_penalty or 0.0,
+        frequency_penalty=params.frequency_penalty or 0.0,
+        logit_bias=tuple(logit_bias.items()),
+        logprobs=params.logprobs,
+        prompt_logprobs=params.prompt_logprobs,
+    )
+
+
+def _derive_seed(seed: int, index: int) -> int:
+    # With `seed + index`, requests with neighbouring seeds would share choices.
+    return int.from_bytes(hashlib.blake2b(f"{seed},{index}".encode(), digest_size=8).digest())

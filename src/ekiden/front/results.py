@@ -1,0 +1,193 @@
+"""What `LLM` returns."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self
+
+from msgspec import Struct
+
+from ekiden.core.errors import EkidenError
+from ekiden.core.messages import Scored
+from ekiden.front.background import BackgroundFront
+from ekiden.front.choice import Choice, Delta, FinishReason
+from ekiden.front.prepare import Prompt
+
+
+class Logprob(Struct, frozen=True, gc=False):
+    logprob: float
+    rank: int  # 1 is the likeliest token
+
+
+@dataclass
+class CompletionOutput:
+    """One of a request's `n` outputs. The `_diff` fields hold what the latest step of an iteration added."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    cumulative_logprob: float | None = None
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=list)  # None for the first token
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    text_diff: str = field(default="", repr=False, compare=False)
+    token_ids_diff: list[int] = field(default_factory=list, repr=False, compare=False)
+    logprobs_diff: list[dict[int, Logprob]] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids)
+
+
+class RequestOutput:
+    """A request and its outputs so far. Wait with `result()` or `await`, or follow it with `for` or `async for`.
+
+    A stream's outputs change only while it is iterated or waited for, so they hold still in the body of the loop.
+    """
+
+    def __init__(self, background: BackgroundFront, prompt: Prompt, choices: list[Choice], streaming: bool) -> None:
+        self.request_id = choices[0].submit.id
+        self.prompt, self.prompt_token_ids = prompt
+        self.outputs = [CompletionOutput(index) for index in range(len(choices))]
+        self.cached_tokens = 0
+        self.finished = False
+        self._background, self._choices, self._streaming = background, choices, streaming
+        self._aborted = False
+        self._error: EkidenError | None = None
+        # The front's thread fills the inbox, counts `_running` down and calls the waiters.
+        self._inbox: deque[tuple[int, Delta]] = deque()
+        self._running = len(choices)
+        self._waiters: deque[Callable[[], None]] = deque()
+        self._reading = threading.Lock()
+        for index, choice in enumerate(choices):
+            choice.listener = partial(self._on_change, index)
+
+    def __repr__(self) -> str:
+        return f"RequestOutput(prompt={self.prompt!r}, outputs={self.outputs!r}, finished={self.finished})"
+
+    def abort(self) -> None:
+        """Stop generating. Outputs that have not finished end with the reason "cancelled"."""
+        self._aborted = True
+        self._background.cancel(self._choices)
+
+    def aborted(self) -> bool:
+        return self._aborted
+
+    def result(self, timeout: float | None = None) -> Self:
+        """Wait for the end. After a `TimeoutError` the request runs on."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not self._read():
+            self._wait(deadline)
+        return self
+
+    async def aresult(self) -> Self:
+        while not self._read():
+            await self._wait_async()
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.aresult().__await__()
+
+    def __iter__(self) -> Iterator[Self]:
+        finished = False
+        while not finished:
+            self._wait(None)
+            finished = self._read()
+            yield self
+
+    async def __aiter__(self) -> AsyncIterator[Self]:
+        finished = False
+        while not finished:
+            await self._wait_async()
+            finished = self._read()
+            yield self
+
+    def _has_news(self) -> bool:
+        return not self._running or (self._streaming and bool(self._inbox))
+
+    # A waiter enlists before it looks for news, so that news which comes between the look and the wait still wakes it.
+
+    def _wait(self, deadline: float | None) -> None:
+        while True:
+            timeout = None if deadline is None else deadline - time.monotonic()
+            if timeout is not None and timeout <= 0 and self._running:
+                raise TimeoutError("the request has not finished")
+            woken = threading.Event()
+            self._waiters.append(woken.set)
+            if self._has_news():
+                return
+            woken.wait(timeout)
+
+    async def _wait_async(self) -> None:
+        while not self._has_news():
+            woken = asyncio.get_running_loop().create_future()
+            self._waiters.append(partial(self._background.wake, woken))
+            try:
+                if not self._has_news():
+                    await woken
+            except asyncio.CancelledError:
+                self.abort()
+                raise
+
+    def _on_change(self, index: int, choice: Choice) -> None:
+        self._inbox.append((index, choice.take()))
+        if choice.error:
+            self._error = self._error or choice.error
+            self._background.cancel(self._choices)
+        if choice.finish_reason:
+            self._running -= 1
+        if not self._streaming:
+            if self._running:
+                return
+            self._absorb()
+        while self._waiters:
+            self._waiters.popleft()()
+
+    def _read(self) -> bool:
+        """Returns whether the request has finished."""
+        if self._streaming or not self._running:
+            self._absorb()
+        if self._error:
+            raise self._error
+        return self.finished
+
+    def _absorb(self) -> None:
+        with self._reading:
+            if self.finished and not self._streaming:
+                return
+            for output in self.outputs:
+                output.text_diff, output.token_ids_diff, output.logprobs_diff = "", [], []
+            while self._inbox:
+                index, delta = self._inbox.popleft()
+                _extend(self.outputs[index], delta, self._choices[index])
+            self.cached_tokens = self._choices[0].started.cached_tokens
+            self.finished = all(output.finish_reason for output in self.outputs)
+
+
+def _extend(output: CompletionOutput, delta: Delta, choice: Choice) -> None:
+    output.text += delta.text
+    output.text_diff += delta.text
+    output.token_ids += delta.tokens
+    output.token_ids_diff += delta.tokens
+    if delta.first and choice.params.prompt_logprobs is not None:
+        output.prompt_logprobs = [None, *map(_position, choice.submit.tokens[1:], choice.prompt_scores)]
+    if delta.scores:
+        positions = list(map(_position, delta.tokens, delta.scores))
+        output.logprobs += positions
+        output.logprobs_diff += positions
+        for scored in delta.scores:  # one by one, so that the sum's bits do not depend on how the stream was cut
+            output.cumulative_logprob = (output.cumulative_logprob or 0.0) + scored.logprob
+    if delta.finish_reason:
+        output.finish_reason, output.stop_reason = delta.finish_reason, choice.stop_reason
+
+
+def _position(token: int, scored: Scored) -> dict[int, Logprob]:
+    ranked = enumerate(zip(scored.top_tokens, scored.top_logprobs, strict=True), start=1)
+    position = {top: Logprob(logprob, rank) for rank, (top, logprob) in ranked}
+    position.setdefault(token, Logprob(scored.logprob, scored.rank))
+    return position

@@ -1,0 +1,41 @@
+"""Output tokens to text, a token at a time."""
+
+from tokenizers.decoders import DecodeStream
+
+from ekiden.front.text.tokenizer import REPLACEMENT, Tokenizer
+
+# The stream decodes all its silent tokens again at each step, so an endless run of them would cost quadratic time.
+_MAX_SILENT_TOKENS = 64
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
+        self._stream = DecodeStream(tokenizer.lead_in, skip_special_tokens)
+        self._silent: list[int] = []  # the tokens since the last text, such as the first bytes of a character
+
+    def step(self, token: int) -> str:
+        """The text that this token completes."""
+        try:
+            text: str | None = self._stream.step(self._tokenizer.backend, token)
+        except Exception:  # with byte fallback, a stray byte changes how the bytes before it decode
+            self._silent.append(token)
+            return self.flush()
+        if text is None:
+            self._silent.append(token)
+            return self.flush() if len(self._silent) >= _MAX_SILENT_TOKENS else ""
+        self._silent.clear()
+        return text
+
+    def flush(self) -> str:
+        """Give up on the character in progress."""
+        text = self._tokenizer.decode_continuation(self._silent, self._skip_special_tokens)
+        self._stream = DecodeStream(self._tokenizer.lead_in, self._skip_special_tokens)
+        self._silent.clear()
+        return text
+
+    def whole(self, tokens: list[int]) -> str:
+        """The text of a whole output, equal to that of its steps and a flush."""
+        text = self._tokenizer.decode_continuation(tokens, self._skip_special_tokens)
+        # Only broken characters can come out differently in one piece.
+        return "".join(map(self.step, tokens)) + self.flush() if REPLACEMENT in text else text
