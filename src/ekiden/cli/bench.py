@@ -1,0 +1,91 @@
+"""`ekiden bench`."""
+
+import secrets
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+from typer import Option
+
+from ekiden.cli.flags import MODEL_HELP, engine_flags
+from ekiden.core.errors import EkidenError
+
+if TYPE_CHECKING:
+    from ekiden.tools.bench.report import Report
+
+
+@engine_flags
+def bench(
+    model: Annotated[
+        str | None, typer.Argument(help=f"{MODEL_HELP} With --url, only its shape is read, for the limit.")
+    ] = None,
+    url: Annotated[str | None, Option(help="Measure this OpenAI server instead of starting an engine.")] = None,
+    served_model_name: Annotated[str | None, Option(help="With --url: which model, if it has several.")] = None,
+    api_key: Annotated[str | None, Option(help="With --url: sent as a bearer token.")] = None,
+    input_len: Annotated[int, Option(min=1, help="Random tokens in each prompt, after any shared prefix.")] = 128,
+    output_len: Annotated[int, Option(min=1, help="Tokens to generate for each request.")] = 128,
+    requests: Annotated[int, Option(min=1, help="How many requests to send.")] = 32,
+    concurrency: Annotated[int | None, Option(min=1, help="Requests in flight; all of them if not given.")] = None,
+    prefix_len: Annotated[int, Option(min=0, help="Tokens of a shared prefix before each prompt.")] = 0,
+    prefixes: Annotated[int, Option(min=1, help="How many different prefixes the requests share.")] = 1,
+    seed: Annotated[
+        int | None, Option(min=0, help="Of the prompts; new each time if not given, so that no server has them cached.")
+    ] = None,
+    ceilings: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="GB/S GFLOP/S", help="The device's read bandwidth and matmul rate, instead of measuring them."),
+    ] = None,
+    json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Measure throughput, latency and the share of the hardware's limit.
+
+    Requests are greedy, ignore EOS and follow a short warm-up. With --url, the limit is shown if the server is Ekiden
+    on this host's CPU, or if --ceilings is given.
+    """
+    import uvloop
+
+    from ekiden.tools.bench.remote import Server
+    from ekiden.tools.bench.roofline import Ceilings
+    from ekiden.tools.bench.run import bench_model, bench_server, read_spec
+    from ekiden.tools.bench.workload import Workload
+
+    workload = Workload(input_len, output_len, requests, concurrency or requests, prefix_len, prefixes)
+    seed = secrets.randbits(32) if seed is None else seed
+    known = Ceilings(*ceilings) if ceilings else None
+    if url is not None:
+        dtype = options.pop("dtype", "auto")
+        if options:
+            raise EkidenError(f"with --url no engine is started, so these have no effect: {', '.join(options)}")
+        spec = read_spec(model) if model else None
+        if spec and dtype != "auto":
+            spec = msgspec.structs.replace(spec, dtype=dtype)
+        report = uvloop.run(bench_server(Server(url, api_key), workload, seed, served_model_name, spec, known))
+    elif model:
+        _, [report] = bench_model(model, options, [(workload, seed)], known)
+    else:
+        raise EkidenError("give a MODEL to start, or the --url of a server")
+    print(msgspec.json.encode(report).decode() if json else _describe(report))
+
+
+def _describe(report: "Report") -> str:
+    work, limit = report.workload, report.limit
+    shared = f" after one of {work.prefixes} prefixes of {work.prefix_len}" if work.prefix_len else ""
+    rows = {
+        "Requests": f"{work.requests} in {report.duration_s:.2f} s, {work.streams} at a time (seed {report.seed})",
+        "Tokens each": f"{work.input_len} in{shared}, {work.output_len} out",
+        "Output throughput": f"{report.output_tokens_per_s:,.1f} tok/s",
+        "Total throughput": f"{report.total_tokens_per_s:,.1f} tok/s ({report.cached_tokens:,} prompt tokens cached)",
+    }
+    latencies = {"First token": report.ttft_ms, "Between tokens": report.itl_ms, "Per output token": report.tpot_ms}
+    for name, ms in latencies.items():
+        if ms:
+            rows[name] = f"p50 {ms.p50:,.2f} ms, p90 {ms.p90:,.2f} ms, p99 {ms.p99:,.2f} ms"
+    if limit:
+        rows["Share of the limit"] = f"{limit.share:.0%} of {limit.output_tokens_per_s:,.1f} tok/s ({limit.ceilings})"
+        if limit.tpot_ms:
+            rows["  decoding alone"] = f"{limit.tpot_share:.0%} of {limit.tpot_ms:.2f} ms a token"
+    else:
+        rows["Share of the limit"] = "unknown: give the server's --ceilings"
+    return "\n".join(f"{name:<20}{value}" for name, value in rows.items())

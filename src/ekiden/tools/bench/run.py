@@ -1,0 +1,106 @@
+"""One benchmark from start to report: of an engine started here, or of a server at a URL."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+import psutil
+import uvloop
+from msgspec import Struct
+
+from ekiden.core.errors import EkidenError
+from ekiden.core.spec import ModelSpec, parse_spec
+from ekiden.front.files import ModelFiles, read_json
+from ekiden.front.llm import LLM
+from ekiden.front.params import SamplingParams
+from ekiden.tools.bench.remote import Server
+from ekiden.tools.bench.report import Report, summarize
+from ekiden.tools.bench.roofline import Ceilings, Roofline, measure_ceilings
+from ekiden.tools.bench.workload import Timing, Workload, measure
+
+# Prompts for an unknown model stay within the smallest vocabulary in common use, Llama 2's.
+SAFE_VOCAB_SIZE = 32000
+
+
+class Worker(Struct):
+    pid: int
+    device: str
+    device_name: str
+    dtype: str
+    cpu_threads: int
+
+    def measure_ceilings(self) -> Ceilings:
+        return measure_ceilings(self.device, self.dtype, self.cpu_threads)
+
+
+class _ClusterInfo(Struct):
+    workers: list[Worker]
+
+
+class _ServerInfo(Struct):
+    spec: ModelSpec
+
+
+def read_spec(model: str) -> ModelSpec:
+    folder = ModelFiles(model, None).fetch(["config.json"])
+    if not (folder / "config.json").exists():
+        raise EkidenError(f"model {model!r} has no config.json")
+    return parse_spec(read_json(folder / "config.json", dict[str, Any]))
+
+
+def bench_model(
+    model: str, options: Mapping[str, Any], runs: Sequence[tuple[Workload, int]], ceilings: Ceilings | None
+) -> tuple[Worker, list[Report]]:
+    """Start one engine and give it each (workload, seed) in turn."""
+    with LLM(model, **options) as llm:
+        [worker] = msgspec.convert(llm.cluster_info(), _ClusterInfo).workers
+        send = partial(_generate, llm)
+        timings = [uvloop.run(measure(send, workload, llm.spec.vocab_size, seed)) for workload, seed in runs]
+    # Only now is the device's memory free.
+    roofline = Roofline(llm.spec, worker.dtype, ceilings or worker.measure_ceilings())
+    return worker, [summarize(*run, timed, roofline) for run, timed in zip(runs, timings, strict=True)]
+
+
+async def _generate(llm: LLM, prompt: list[int], output_len: int) -> Timing:
+    params = SamplingParams(max_tokens=output_len, temperature=0.0, ignore_eos=True)
+    sent = time.perf_counter()
+    result = llm.generate_async(prompt, params, streaming=True)
+    arrivals = [time.perf_counter() async for _ in result]
+    return Timing(sent, arrivals, len(result.prompt_token_ids), result.outputs[0].length, result.cached_tokens)
+
+
+async def bench_server(
+    server: Server,
+    workload: Workload,
+    seed: int,
+    served_name: str | None = None,
+    spec: ModelSpec | None = None,
+    ceilings: Ceilings | None = None,
+) -> Report:
+    """`spec` describes the model of a server other than Ekiden, which describes its own."""
+    async with server:
+        served_name = served_name or await server.only_model()
+        workers = []
+        with suppress(EkidenError):
+            spec = (await server.get("/server_info", _ServerInfo)).spec
+            workers = (await server.get("/cluster_info", _ClusterInfo)).workers
+        if ceilings and not spec:
+            raise EkidenError("this server does not describe its model; to get the limit, give MODEL beside --url")
+        vocab_size = spec.vocab_size if spec else SAFE_VOCAB_SIZE
+        timings = await measure(partial(server.complete, served_name), workload, vocab_size, seed)
+    # A serving GPU has no memory to spare for measuring.
+    if not ceilings and len(workers) == 1 and workers[0].device == "cpu" and _runs_here(server, workers[0]):
+        ceilings = workers[0].measure_ceilings()
+    roofline = Roofline(spec, workers[0].dtype if workers else spec.dtype, ceilings) if spec and ceilings else None
+    return summarize(workload, seed, timings, roofline)
+
+
+def _runs_here(server: Server, worker: Worker) -> bool:
+    """A loopback address alone proves nothing: it may be a tunnel."""
+    try:
+        return server.on_loopback and "ekiden.worker" in psutil.Process(worker.pid).cmdline()
+    except psutil.Error:
+        return False
