@@ -1,0 +1,135 @@
+"""The one place where products are summed: a few rows times two strips, held in registers.
+
+Each sum takes its terms in order of depth, by the same instruction whatever the tile's shape. So its bits depend on
+its own row and column alone, and a sum that is stored and resumed equals one that ran through.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ekiden.worker.kernels.cpu.native.dtypes import BFLOAT, bfloat16, constant, emit_widen
+from ekiden.worker.kernels.cpu.native.pointers import emit_prefetch, pair_of
+from ekiden.worker.kernels.cpu.native.target import (
+    ACCUMULATORS,
+    BF16_DOT,
+    I32,
+    I64,
+    TILE_ROWS,
+    Lowering,
+    call,
+    inlined,
+)
+from ekiden.worker.kernels.cpu.native.vectors import FLOATS, WORDS, emit_fma, emit_splat
+from ekiden.worker.kernels.cpu.program import LANES
+
+
+class _Operands(NamedTuple):
+    x: Any
+    x_stride: Any
+    left: Any
+    right: Any
+    depth: Any
+    sums: Any
+    sums_stride: Any
+    resume: Any
+    ahead: Any
+    pace: Any
+
+
+@inlined
+def strip_index(column: int, term: int, depth: int, pair: int) -> int:
+    """Where an element lies in a matrix of strips."""
+    lane, in_pair = column & (LANES - 1), term & (pair - 1)
+    return (column - lane) * depth + (term - in_pair) * LANES + lane * pair + in_pair
+
+
+@intrinsic
+def multiply(
+    _: Any,
+    rows: Any,
+    x: Any,
+    x_stride: Any,
+    left: Any,
+    right: Any,
+    depth: Any,
+    sums: Any,
+    sums_stride: Any,
+    resume: Any,
+    ahead: Any,
+    pace: Any,
+) -> Lowering:
+    """`sums[:rows, :PANEL] = x[:rows, :depth] @ [left, right]`, or `+=` to resume. An odd depth reads a whole pair.
+
+    Meanwhile it prefetches from `ahead` on, `pace` elements for each term: `PANEL` is the pace at which it reads.
+    """
+
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
+        operands = _Operands(*values[1:])
+        done = builder.append_basic_block("tile.done")
+        switch = builder.switch(values[0], done)
+        for height in range(1, TILE_ROWS + 1):
+            switch.add_case(I64(height), block := builder.append_basic_block(f"tile.{height}"))
+            builder.position_at_end(block)
+            for sides in [(0, 1)] if 2 * height <= ACCUMULATORS else [(0,), (1,)]:
+                _emit_tile(builder, x.dtype, operands, height, sides)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    size = types.int64
+    return types.void(size, x, size, x, x, size, sums, size, types.bool, x, size), emit
+
+
+def _emit_tile(builder: Any, dtype: Any, operands: _Operands, height: int, sides: tuple[int, ...]) -> None:
+    def at(pointer: Any, index: Any, stride: Any) -> Any:
+        return builder.gep(pointer, [builder.mul(index, stride)])
+
+    def home(row: int, side: int) -> Any:
+        start = at(operands.sums, I64(row), operands.sums_stride)
+        return builder.bitcast(builder.gep(start, [I64(side * LANES)]), FLOATS.as_pointer())
+
+    sums = {(row, side): cgutils.alloca_once_value(builder, FLOATS(None)) for row in range(height) for side in sides}
+    with builder.if_then(operands.resume):
+        for place, register in sums.items():
+            builder.store(builder.load(home(*place), align=4), register)
+    rows = [at(operands.x, I64(row), operands.x_stride) for row in range(height)]
+    with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(pair_of(dtype))) as (term, _):
+        columns = {}
+        for side in sides:
+            # Each side prefetches one half of the range.
+            fetched = builder.add(term, operands.depth) if side else term
+            emit_prefetch(builder, at(operands.ahead, fetched, builder.lshr(operands.pace, I64(1))))
+            columns[side] = _emit_columns(builder, dtype, at((operands.left, operands.right)[side], term, I64(LANES)))
+        for row, start in enumerate(rows):
+            factor = _emit_factor(builder, dtype, builder.gep(start, [term]))
+            for side in sides:
+                register = sums[row, side]
+                builder.store(_emit_dot(builder, dtype, builder.load(register), columns[side], factor), register)
+    for place, register in sums.items():
+        builder.store(builder.load(register), home(*place), align=4)
+
+
+def _emit_columns(builder: Any, dtype: Any, pointer: Any) -> Any:
+    layout = WORDS if dtype == bfloat16 else ir.VectorType(pointer.type.pointee, LANES)
+    return builder.load(builder.bitcast(pointer, layout.as_pointer()), align=1)
+
+
+def _emit_factor(builder: Any, dtype: Any, pointer: Any) -> Any:
+    source = builder.bitcast(pointer, I32.as_pointer()) if dtype == bfloat16 else pointer
+    return emit_splat(builder, builder.load(source, align=1))
+
+
+def _emit_dot(builder: Any, dtype: Any, total: Any, a: Any, b: Any) -> Any:
+    if dtype != bfloat16:
+        return emit_fma(builder, emit_widen(builder, dtype, a), emit_widen(builder, dtype, b), total)
+    if BF16_DOT:
+        pairs = (builder.bitcast(words, ir.VectorType(BFLOAT, 2 * LANES)) for words in (a, b))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
+    # The order of the dot instruction: a pair's second term, then its first.
+    for widen, operand in ((builder.and_, 0xFFFF0000), (builder.shl, 16)):
+        x, y = (builder.bitcast(widen(words, constant(operand)), FLOATS) for words in (a, b))
+        total = emit_fma(builder, x, y, total)
+    return total

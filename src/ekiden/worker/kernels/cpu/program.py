@@ -1,0 +1,158 @@
+"""What Python and the compiled kernels share: the records of a program, and the layout of their operands.
+
+A program is an array of fixed-size entries, each a `Header` and then one op's record, closed by an entry of zeros.
+Every field takes eight bytes. A pointer is an address in Python and a typed pointer in a kernel.
+
+Weights, keys and values are all stored as *strips*, so that one tile function multiplies by any of them. A strip is
+`LANES` output columns by the whole depth of the sum, as [depth / pair, LANES, pair]. `pair` is 2 for bfloat16, whose
+dot instruction takes two terms at once, and otherwise 1. No layout depends on the CPU.
+"""
+
+import struct
+from typing import Annotated, Any, NamedTuple
+
+LANES = 16
+PANEL = 2 * LANES  # a tile multiplies by two strips
+ENTRY_BYTES = 192
+
+Values = Annotated[Any, "values"]  # in the model's dtype
+Floats = Annotated[Any, "float32"]
+Ints = Annotated[Any, "int32"]
+Longs = Annotated[Any, "int64"]
+
+
+class Header(NamedTuple):
+    """An op is cut into tasks: `parts` of them for each block of rows."""
+
+    kind: int
+    block_rows: int  # 0 if the blocks are the step's spans
+    parts: int
+
+
+class Embed(NamedTuple):
+    table: Values
+    tokens: Ints
+    slots: Ints
+    last_tokens: Ints
+    out: Values
+    width: int
+
+
+class AddNorm(NamedTuple):
+    residual: Values
+    delta: Values  # may be null
+    weight: Values
+    out: Values
+    width: int
+    eps: float
+
+
+class Gather(NamedTuple):
+    source: Values
+    rows: Ints
+    out: Values
+    width: int
+
+
+class Matmul(NamedTuple):
+    x: Values
+    strips: Values
+    bias: Floats  # in the order of the strips; may be null
+    out: Values
+    unrounded_out: Floats  # used instead of `out` unless null
+    depth: int
+    width: int
+    gated: int
+    # The matrix that the program needs next, to be prefetched.
+    next_strips: Values
+    next_depth: int
+    next_panels: int
+
+
+class Heads(NamedTuple):
+    """One layer's queries, keys and values. In a page, keys are strips of tokens and values are strips of dims."""
+
+    qkv: Values
+    positions: Ints
+    slots: Ints
+    page_table: Ints
+    table_width: int
+    keys: Values  # this layer's, in page 0
+    page_stride: int
+    block_bits: int  # log2 of the tokens in a page
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class RopeWrite(NamedTuple):
+    layer: Heads
+    rotations: Floats
+    query_norm: Values  # both may be null
+    key_norm: Values
+    eps: float
+
+
+class Attention(NamedTuple):
+    layer: Heads
+    spans: Ints  # the first row of each run of one sequence's rows, then the number of rows
+    out: Values
+    # Scratch for `max_lines` lines for each thread. A line is one query head of one row.
+    queries: Values
+    states: Floats
+    max_lines: int
+
+
+class Sample(NamedTuple):
+    logits: Floats
+    stride: int
+    vocab: int
+    draws: Longs
+    slots: Ints
+    last_tokens: Ints
+    out: Ints
+    heaps: Ints  # scratch, `vocab` for each thread
+
+
+class Score(NamedTuple):
+    logits: Floats
+    stride: int
+    vocab: int
+    tokens: Ints
+    rows: Ints
+    top: int
+    logprobs: Floats
+    ids: Ints
+
+
+Op = Embed | AddNorm | Gather | Matmul | RopeWrite | Attention | Sample | Score
+OPS = (Embed, AddNorm, Gather, Matmul, RopeWrite, Attention, Sample, Score)
+EMBED, ADD_NORM, GATHER, MATMUL, ROPE_WRITE, ATTENTION, SAMPLE, SCORE = range(1, len(OPS) + 1)
+
+# Floats in a line's attention state besides its `head_dim` sums: a spare strip, the denominators and the maximum.
+STATE_EXTRA = 3 * LANES
+
+# The team's shared words, as indices of int64. Those that different threads write lie 128 bytes apart.
+TEAM_STRIDE = 16
+PHASE, SLEEPERS, UNFINISHED, JOB, MUTEX, CONDITION, QUEUES = range(0, 7 * TEAM_STRIDE, TEAM_STRIDE)
+ENTRY, ROWS, SPANS, MEMBERS, CLOSED = range(JOB, JOB + 5)
+
+
+def _codes(record: Any) -> str:
+    hints = record.__annotations__.values()
+    return "".join(_codes(hint) if hint is Heads else "d" if hint is float else "q" for hint in hints)
+
+
+def _layout(record: Any) -> struct.Struct:
+    codes = _codes(Header) + _codes(record)
+    return struct.Struct(f"{codes}{ENTRY_BYTES - 8 * len(codes)}x")
+
+
+_ENCODINGS = {record: (kind, _layout(record)) for kind, record in enumerate(OPS, 1)}
+
+
+def encode(op: Op, block_rows: int, parts: int = 1) -> bytes:
+    """One entry of a program."""
+    kind, layout = _ENCODINGS[type(op)]
+    fields = (*op[0], *op[1:]) if isinstance(op[0], Heads) else op
+    return layout.pack(kind, block_rows, parts, *fields)
