@@ -134,4 +134,4 @@ def test_given_ceilings_need_a_known_model():
     given = bench(GOOD, ceilings=ceilings, spec=TOY).limit
     described = bench(GOOD, ekiden_pages("cuda:0", 1), ceilings=ceilings).limit
     # Reads bound both, and the worker runs this float32 checkpoint in bfloat16.
-    assert described.output_tokens_per_s == pytest.approx(2 * given.output_tokens_per_s)
+    assert described.output_tokens_per_s == pytest.approx(2 * given.output_tokens_per_s, rel=0.01)

@@ -30,7 +30,7 @@ def cuda_ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, floa
     import triton.language as tl
 
     @triton.jit  # type: ignore[untyped-decorator]
-    def sum_blocks(values: Any, sums: Any, size: tl.constexpr) -> None:
+    def sum_blocks(values, sums, size: tl.constexpr):  # type: ignore[no-untyped-def]
         block = tl.program_id(0)
         tl.store(sums + block, tl.sum(tl.load(values + block * size + tl.arange(0, size))))
 
