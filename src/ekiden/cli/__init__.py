@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from ekiden.cli.bench import bench
 from ekiden.cli.chat import chat
 from ekiden.cli.serve import serve
 from ekiden.core.errors import EkidenError
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(chat)
+app.command()(bench)
 
 
 def main() -> None:

@@ -61,11 +61,12 @@ class WorkerProcess:
 
     def wait_ready(self) -> None:
         decoder = msgspec.json.Decoder(StartupReport)
-        with ProgressBar() as bar:
+        with ProgressBar(delay_sec=0) as bar:
+            bar.update("Starting the worker", 0, 1)
             for line in self._reports:
                 match decoder.decode(line):
                     case Loading(stage, done, total):
-                        bar.update(stage, done, total)
+                        bar.update(f"Loading {stage}", done, total)
                     case Failed(message):
                         raise StartupError(message)
                     case _:

@@ -11,9 +11,9 @@ SHOW_AFTER_SEC = 0.5
 
 
 class ProgressBar:
-    def __init__(self, enabled: bool = True) -> None:
+    def __init__(self, enabled: bool = True, delay_sec: float = SHOW_AFTER_SEC) -> None:
         self.enabled = enabled and sys.stderr.isatty()
-        self._show_at = time.monotonic() + SHOW_AFTER_SEC
+        self._show_at = time.monotonic() + delay_sec
         self._progress: Progress | None = None
 
     def __enter__(self) -> Self:
@@ -46,6 +46,6 @@ def _start() -> "Progress":
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    progress.add_task("", visible=True)
+    progress.add_task("")
     progress.start()
     return progress

@@ -3,11 +3,12 @@
 import asyncio
 import gc
 import logging
+import resource
 import signal
 import socket
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import uvloop
 from aiohttp import web
@@ -51,5 +52,9 @@ def run_server(listener: socket.socket, model: Model, worker_address: str, model
             await stop.wait()
         logger.info("stopped")
 
+    # Each client takes a descriptor, and the usual soft limit of 1,024 is below one full batch.
+    with suppress(ValueError, OSError):
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     gc.freeze()  # or every full collection would stall all streams to walk the imported modules
     uvloop.run(main())
