@@ -17,6 +17,7 @@ from ekiden.front.http.replies import Reply
 
 _EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
 _DONE = b"data: [DONE]\n\n"
+_INLINE_POSITIONS = 1024  # formatting more logprobs than this on the event loop would stall other streams
 
 _encode = msgspec.json.Encoder().encode
 
@@ -79,7 +80,8 @@ async def deliver(request: web.Request, front: Front, reply: Reply) -> web.Strea
         if reply.delivery.stream:
             return await _stream(request, watch, reply)
         await watch.finished()
-    return json_response(reply.whole())
+    positions = sum(len(choice.scores) + len(choice.prompt_scores) for choice in reply.choices)
+    return json_response(reply.whole() if positions <= _INLINE_POSITIONS else await asyncio.to_thread(reply.whole))
 
 
 async def _stream(request: web.Request, watch: Watch, reply: Reply) -> web.StreamResponse:

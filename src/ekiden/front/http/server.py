@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096  # a benchmark opens all its connections at once
 _SHUTDOWN_TIMEOUT_SEC = 2.0
-_TOKENIZER_THREADS = 2  # tokenizing takes hundreds of bytes a token, so few long bodies may do it at once
+_TEXT_THREADS = 2  # tokenizing takes hundreds of bytes a token, so few long bodies may do it at once
 
 
 @asynccontextmanager
@@ -43,7 +43,7 @@ def run_server(listener: socket.socket, model: Model, worker_address: str, model
 
     async def main() -> None:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
-        loop.set_default_executor(ThreadPoolExecutor(_TOKENIZER_THREADS))
+        loop.set_default_executor(ThreadPoolExecutor(_TEXT_THREADS))
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop.set)
         host, port = listener.getsockname()[:2]

@@ -1,0 +1,139 @@
+"""Flags, YAML and the commands, on the scripted worker."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import openai
+import psutil
+import pytest
+import typer
+
+from ekiden import StartupError, cli
+from ekiden.cli.flags import engine_flags
+from ekiden.front.text.tokenizer import Tokenizer
+from tests.front.helpers import SCRIPTED_EKIDEN, USES_COMPLETIONS, eventually, serve, submits, write_model
+
+pytestmark = USES_COMPLETIONS
+
+
+@pytest.fixture
+def options_of(tmp_path):
+    app, seen = typer.Typer(context_settings=cli.app.info.context_settings), []
+
+    @app.command()
+    @engine_flags
+    def command(*, options):
+        seen.append(options)
+
+    def parse(*arguments, yaml=None):
+        if yaml is not None:
+            (tmp_path / "options.yaml").write_bytes(yaml)
+            arguments += ("--config", str(tmp_path / "options.yaml"))
+        app(list(arguments), standalone_mode=False)
+        return seen.pop()
+
+    return parse
+
+
+def test_flags_take_either_spelling(options_of):
+    options = options_of("--max-batch-size", "3", "--max_num_tokens=9", "--skip-tokenizer_init", "--tp_size", "1")
+    assert options == {"max_batch_size": 3, "max_num_tokens": 9, "skip_tokenizer_init": True}
+
+
+def test_a_flag_beats_the_file(options_of):
+    yaml = b"dtype: float16\nmax_seq_len: 9\nkv_cache_config: {max_tokens: 64, free_gpu_memory_fraction: 0.2}"
+    options = options_of("--dtype", "float32", "--free_gpu_memory_fraction", "0.5", yaml=yaml)
+    assert (options["dtype"], options["max_seq_len"]) == ("float32", 9)
+    assert (options["kv_cache_config"]["max_tokens"], options["kv_cache_config"]["free_gpu_memory_fraction"]) == (
+        64,
+        0.5,
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_as_people_save_it(options_of, encoding):
+    assert options_of(yaml="dtype: float32 # é\r\nbackend: pytorch\r\n".encode(encoding)) == {"dtype": "float32"}
+    assert options_of(yaml="# nothing yet\r\n".encode(encoding)) == options_of(yaml=b"") == {}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "yaml", "message"),
+    [
+        (["--tp_size", "2"], None, "tensor parallelism"),
+        (["--kv_cache_dtype", "fp8"], None, "quantized KV cache"),
+        (["--dtype", "int3"], None, "dtype"),
+        (["--config", "missing.yaml"], None, "missing.yaml"),
+        ([], b"max_batch_sise: 3", "did you mean 'max_batch_size'"),
+        ([], b"dtype: [", "line 1"),
+        ([], b"- dtype", "key: value"),
+        (["--free_gpu_memory_fraction", "0.5"], b"kv_cache_config: 3", "kv_cache_config"),
+    ],
+)
+def test_a_bad_option_is_named(options_of, arguments, yaml, message):
+    with pytest.raises(StartupError, match=message):
+        options_of(*arguments, yaml=yaml)
+
+
+def test_help_imports_nothing_heavy():
+    script = (
+        "import sys; from ekiden.cli import app; app(['serve', '--help'], standalone_mode=False); print(*sys.modules)"
+    )
+    words = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "--max_batch_size" in words
+    assert not words & {"aiohttp", "huggingface_hub", "numpy", "tokenizers", "transformers", "zmq"}
+
+
+def error_of(*arguments):
+    ran = subprocess.run([*SCRIPTED_EKIDEN, *map(str, arguments)], capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr.count("\n")) == (1, 1), ran.stderr
+    return ran.stderr
+
+
+def test_a_port_in_use_fails_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"127.0.0.1:{port}: Address already in use" in error_of("serve", "/missing", "--port", port)
+
+
+def test_an_error_is_one_line_with_the_users_text_intact():
+    assert "'/missing/[red]x[/red]' is not a folder" in error_of("chat", "/missing/[red]x[/red]")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_the_server_and_tells_its_clients(model, tmp_path, number):
+    with serve(SCRIPTED_EKIDEN, tmp_path, model) as server, server.client() as client:
+        pid = server.worker()["pid"]
+        stream = client.completions.create(model="model", prompt=[9], stream=True, extra_body={"cache_salt": "hold"})
+        next(stream)
+        server.process.send_signal(number)
+        with pytest.raises(openai.APIError, match="shut down"):
+            list(stream)
+        assert server.process.wait() == 0
+    assert not psutil.pid_exists(pid)
+
+
+@pytest.mark.slow
+def test_defaults_a_missing_template_and_a_dead_worker(tmp_path):
+    model = write_model(tmp_path / "model", template=None, generation={"temperature": 0.25, "top_k": 5})
+    with serve(SCRIPTED_EKIDEN, tmp_path, model) as server, server.client() as client:
+        with pytest.raises(openai.BadRequestError, match="no chat template"):
+            client.chat.completions.create(model=str(model), messages=[{"role": "user", "content": "hi"}])
+        client.completions.create(model=str(model), prompt="hi", extra_body={"top_k": 0})
+        sampling = submits(model)[-1].sampling
+        assert (sampling.temperature, sampling.top_k) == (0.25, 0)
+        os.kill(server.worker()["pid"], signal.SIGKILL)
+        eventually(lambda: server.fetch("/health")[0] == 503)
+        assert server.fetch("/v1/completions", {"prompt": "hi", "stream": True})[0] == 503
+
+
+@pytest.mark.slow
+def test_chat_keeps_the_conversation_and_prints_only_text(model):
+    typed = "[red]one\x1b[2J\n\ntwo\n/clear\nthree\n"
+    shown = subprocess.check_output([*SCRIPTED_EKIDEN, "chat", model], input=typed, text=True)
+    assert shown.splitlines() == ["[user] [red]one[2J"] * 2 + ["[user] three"]
+    prompts = [Tokenizer(model).decode(submit.tokens, skip_special_tokens=True) for submit in submits(model)]
+    assert [prompt.count("[assistant]") for prompt in prompts] == [1, 2, 1]
