@@ -64,3 +64,10 @@ def edit_json(path, **changes):
     """Set keys in a JSON file; None removes one."""
     values = {**json.loads(path.read_text()), **changes}
     path.write_text(json.dumps({key: value for key, value in values.items() if changes.get(key, 0) is not None}))
+
+
+def logprobs_of(model, tokens):
+    """What a transformers model gives each token after the first."""
+    ids = torch.tensor([tokens], device=model.device)
+    with torch.no_grad():
+        return model(ids).logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].cpu()

@@ -1,6 +1,7 @@
 """Drives a real worker in this process, step by step, so that a test decides what shares a batch."""
 
 import json
+import random
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -9,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ekiden.core.config import parse_options
+from ekiden.core.engine import Engine, Limits
 from ekiden.core.messages import Sampling, Submit
 from ekiden.core.spec import parse_spec
 
@@ -27,6 +29,10 @@ class Output:
     message: str = field(default="", compare=False)
 
 
+def random_tokens(seed, length, vocab_size=1003):
+    return random.Random(seed).choices(range(vocab_size), k=length)
+
+
 def request(tokens, priority=0.5, cache_salt="", **sampling):
     return Submit(0, list(tokens), len(tokens), Sampling(**sampling), priority, cache_salt)
 
@@ -40,6 +46,34 @@ class Driver:
     @property
     def stats(self):
         return self.engine.stats()
+
+    def restart(self, pages=None, kv=None, **options):
+        """A new engine on the same runner, which is much quicker than a new worker. The pages keep their old bytes."""
+        info, setup = self.worker.info, self.worker.runner.ops.setup
+        defaults = {"max_batch_size": setup.max_sequences, "max_num_tokens": setup.max_rows}
+        kv = {"tokens_per_block": info.tokens_per_block, **(kv or {})}
+        parsed = parse_options(defaults | options | {"kv_cache_config": kv})
+        pages = pages or info.pages
+        longest = min(info.max_seq_len, pages * info.tokens_per_block)
+        self.engine = self.worker.engine = Engine(parsed, Limits(setup.spec.vocab_size, pages, longest, longest))
+        self.worker.overlap = not parsed.disable_overlap_scheduler
+        return self
+
+    def plain(self, submits):
+        """Each request alone, in one chunk, with no reuse and no overlap."""
+        return self.restart(kv={"enable_block_reuse": False}, disable_overlap_scheduler=True).run_each(submits)
+
+    def watch_plans(self):
+        """A list that grows by each plan from now on."""
+        plans, schedule = [], self.engine.schedule
+
+        def watched(now_sec):
+            if plan := schedule(now_sec):
+                plans.append(plan)
+            return plan
+
+        self.engine.schedule = watched
+        return plans
 
     def submit(self, submit):
         submit = msgspec.structs.replace(submit, id=next(self._ids))
@@ -89,6 +123,8 @@ def drive(folder, kv=None, **options):
     spec = parse_spec(json.loads((Path(folder) / "config.json").read_text()))
     defaults = {"max_batch_size": 64, "max_num_tokens": 1024, "kv_cache_config": {"max_tokens": 16384, **(kv or {})}}
     worker = Worker(Path(folder), spec, parse_options(defaults | options), lambda _: None)
+    # Memory that was never written may hold anything.
+    worker.runner.cache.arena.fill_(float("nan"))
     try:
         yield Driver(worker)
     finally:

@@ -46,7 +46,7 @@ class Worker:
             )
         max_prompt_len = max_seq_len if options.enable_chunked_prefill else min(max_seq_len, options.max_num_tokens)
         self.engine = Engine(options, Limits(spec.vocab_size, pages, max_seq_len, max_prompt_len))
-        self._overlap = not options.disable_overlap_scheduler
+        self.overlap = not options.disable_overlap_scheduler
         self.info = WorkerInfo(
             id=uuid4().hex[:12],
             pid=os.getpid(),
@@ -68,12 +68,12 @@ class Worker:
         plan = self.engine.schedule(time.monotonic())
         if plan:
             self.runner.forward(plan)
-        if self._overlap:
+        if self.overlap:
             self._commit()
             send_updates()
         if plan:
             self.runner.sample()
-        if not self._overlap:
+        if not self.overlap:
             self._commit()
             send_updates()
 

@@ -22,6 +22,7 @@ class Runner:
             page_table=torch.zeros(setup.max_sequences, blocks, dtype=torch.int32, device=setup.device),
             last_tokens=torch.zeros(setup.max_sequences, dtype=torch.int32, device=setup.device),
         )
+        self.ops.head_matrix = decoder.weights.head
         self.ops.record(decoder.forward, self.cache)
         self._sampler = Sampler(decoder)
         self._sampled: Sampled | None = None

@@ -1,0 +1,84 @@
+"""The end of a step: logits, tokens and logprobs. It is launched outside the graph, after the step before is read."""
+
+from bisect import bisect_left
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ekiden.worker.kernels.cuda import sampling
+from ekiden.worker.kernels.cuda.launch import Gpu, Launch
+from ekiden.worker.kernels.cuda.matmul import Linear, multiply
+from ekiden.worker.kernels.cuda.step import bucket_sizes
+from ekiden.worker.kernels.ops import Ints, Scores, Setup
+from ekiden.worker.kernels.transfer import upload
+
+MAX_LANES = 4096
+
+
+class Head:
+    def __init__(self, setup: Setup, gpu: Gpu, max_rows: int) -> None:
+        self._gpu, self._device = gpu, setup.device
+        vocab_size, hidden_size = setup.spec.vocab_size, setup.spec.hidden_size
+        self._sizes = bucket_sizes(max_rows)
+        self._picked = torch.zeros(max_rows, hidden_size, dtype=setup.dtype, device=setup.device)
+        self._logits = torch.zeros(max_rows, 16 * triton.cdiv(vocab_size, 16), device=setup.device)[:, :vocab_size]
+        # Entry n holds n, aligned: a row count in device memory that needs no copy.
+        self._counts = torch.arange(max_rows + 1, dtype=torch.int32, device=setup.device)[:, None].repeat(1, 4).unbind()
+        self._lanes = min(MAX_LANES, triton.next_power_of_2(vocab_size) // 2)
+        self._stretches = triton.cdiv(vocab_size, self._lanes)
+        self._summaries = torch.empty(max_rows, self._stretches, 3, device=setup.device)
+
+    def logits(self, hidden: Tensor, rows: Ints, head: Linear) -> Tensor:
+        count = len(rows)
+        torch.index_select(hidden, 0, upload(rows, self._device), out=self._picked[:count])
+        self._multiply(count, head)()
+        return self._logits[:count]
+
+    def sample(self, logits: Tensor, draws: NDArray[np.void], slots: Ints, last_tokens: Tensor) -> Tensor:
+        words = upload(np.column_stack([draws.view(np.int32).reshape(len(draws), -1), slots]), self._device)
+        tokens = words.new_empty(len(draws))
+        for launch in self._sampling(logits, words, tokens, last_tokens):
+            launch()
+        return tokens
+
+    def score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:
+        scores = Scores(logits.new_empty(len(rows), 1 + top), tokens.new_empty(len(rows), 1 + top))
+        self._scoring(logits, tokens, upload(rows, self._device), scores)()
+        return scores
+
+    def every_launch(self, head: Linear, last_tokens: Tensor) -> list[Launch]:
+        """One launch, on zeros, of each kernel that serving can ask for."""
+        logits, words = self._logits[:1], last_tokens.new_zeros(sampling.DRAW_WORDS.value)
+        tokens, rows, ids = (last_tokens.new_zeros(1, 1) for _ in range(3))
+        return [
+            *(self._multiply(min(size, len(self._picked)), head) for size in self._sizes),
+            *self._sampling(logits, words, tokens, last_tokens),
+            self._scoring(logits, tokens, rows, Scores(logits.new_zeros(1, 1), ids)),
+        ]
+
+    def _multiply(self, count: int, head: Linear) -> Launch:
+        size = self._sizes[bisect_left(self._sizes, count)]
+        return multiply(self._gpu, self._counts[count], size, self._picked, head, self._logits)
+
+    def _shape(self, logits: Tensor) -> dict[str, int]:
+        return {"VOCAB": logits.shape[1], "STRIDE": logits.stride(0), "LANES": self._lanes}
+
+    def _whole_row(self, logits: Tensor) -> dict[str, int]:
+        padded = triton.next_power_of_2(self._stretches)
+        return {**self._shape(logits), "PADDED_STRETCHES": padded, "num_warps": 16}
+
+    def _sampling(self, logits: Tensor, words: Tensor, tokens: Tensor, last_tokens: Tensor) -> list[Launch]:
+        inputs, count = (logits, words, self._summaries), len(tokens)
+        return [
+            Launch(self._gpu, sampling.scan, (count, self._stretches), *inputs, **self._shape(logits), num_warps=8),
+            Launch(self._gpu, sampling.choose, (count,), *inputs, tokens, last_tokens, **self._whole_row(logits)),
+        ]
+
+    def _scoring(self, logits: Tensor, tokens: Tensor, rows: Tensor, scores: Scores) -> Launch:
+        top = scores.ids.shape[1] - 1
+        return Launch(
+            self._gpu, sampling.score, (len(rows),), logits, tokens, rows, *scores, top, **self._whole_row(logits)
+        )

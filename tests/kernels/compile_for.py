@@ -1,0 +1,51 @@
+"""Compiles every Triton kernel for a GPU that need not be present: `compile_for.py CAPABILITY DTYPE`."""
+
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ekiden.core.spec import parse_spec
+from ekiden.worker.kernels.cuda import backend, launch
+from ekiden.worker.kernels.ops import Cache, Setup
+from ekiden.worker.model.checkpoint import RandomWeights
+from ekiden.worker.model.decoder import Decoder
+from ekiden.worker.model.weights import load_weights
+
+GPUS = {80: launch.Gpu(108, 166912, False), 89: launch.Gpu(128, 101376, False), 90: launch.Gpu(132, 232448, True)}
+CONFIG = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 9001,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "attention_bias": True,
+}
+
+
+def compiled_kernels(capability, dtype, config=CONFIG, max_rows=1024):
+    driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32))
+    triton.runtime.driver.set_active(driver)
+    spec, cpu, launches = parse_spec(config), torch.device("cpu"), []
+    with mock.patch.object(launch.Gpu, "of", lambda _: GPUS[capability]), triton.knobs.runtime.scope():
+        triton.knobs.runtime.interpret = True  # only to be let in without a GPU: the kernels are defined already
+        ops = backend.CudaBackend(Setup(spec, dtype, cpu, 2, 64, max_rows, 64, 4096))
+    decoder = Decoder(ops, load_weights(RandomWeights(dtype, cpu), ops, lambda *_: None))
+    arena = torch.empty(2, spec.layers, 2, spec.kv_heads, 64 * spec.head_dim, dtype=dtype)
+    cache = Cache(arena, torch.zeros(64, 64, dtype=torch.int32), torch.zeros(64, dtype=torch.int32))
+    ops.asynchronous = True
+    with mock.patch.object(backend, "_run", launches.extend), mock.patch.object(backend, "_capture", launches.extend):
+        ops.head_matrix = decoder.weights.head
+        ops.record(decoder.forward, cache)
+    return {x.kernel.warmup(*x.args, grid=x.grid, **x.options): x for x in launches}
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+    for kernel, call in compiled_kernels(capability, getattr(torch, sys.argv[2])).items():
+        assert kernel.metadata.shared <= GPUS[capability].shared_bytes, (kernel.name, call.options)
+        print(kernel.name)
