@@ -229,6 +229,11 @@ def test_a_long_body_gives_the_same_tokens(server):
     assert server.json("/tokenize", {"prompt": f" {TEXT}" * 1000})["tokens"] == [BOS, *short * 1000]
 
 
+def test_a_huge_text_is_refused_by_its_beginning(client):
+    with pytest.raises(openai.BadRequestError, match="over 131072 tokens"):
+        complete(client, prompt="z" * 8_000_000)
+
+
 def test_the_routes_that_describe_the_server(client, server):
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [("tiny", 4096)]
     assert server.json("/health") == server.json("/health_generate") == {"status": "ok"}

@@ -1,8 +1,10 @@
 """The Python API, on the scripted worker."""
 
 import asyncio
+import io
 import math
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -161,6 +163,24 @@ def test_ctrl_c_cancels_the_batch(llm):
         llm.generate([[9]] * 3, cache_salt="hold")
     signal.signal(signal.SIGINT, previous)
     eventually(lambda: running(llm) == 0)
+
+
+def test_a_long_call_shows_progress_on_a_terminal(scripted, model, monkeypatch):
+    def stop_once_shown():
+        try:
+            eventually(lambda: "Generated 4 tokens" in terminal.getvalue(), timeout_sec=30)
+        finally:
+            llm.shutdown()
+
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal)
+    with LLM(model) as llm, ThreadPoolExecutor(1) as pool, pytest.raises(WorkerError):
+        pool.submit(stop_once_shown)
+        llm.generate([[9], [9]], SamplingParams(max_tokens=3), cache_salt=[None, "hold"])
+    assert "Generated 4 tokens" in terminal.getvalue()
+    assert "1/2" in terminal.getvalue()
 
 
 @pytest.mark.parametrize(("salt", "error"), [("error", WorkerError), ("invalid", RequestError)])

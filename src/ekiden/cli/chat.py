@@ -3,7 +3,8 @@
 import re
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from io import TextIOWrapper
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import msgspec
 import typer
@@ -35,6 +36,8 @@ def chat(
     given = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     given = {key: value for key, value in given.items() if value is not None}
     parse_params(given)
+    for stream in (sys.stdin, sys.stdout):
+        cast(TextIOWrapper, stream).reconfigure(errors="replace")  # not every terminal has every character
     opening = [{"role": "system", "content": system}] if system else []
     with LLM(model, **options) as llm:
         params = msgspec.structs.replace(llm.get_default_sampling_params(), **given)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from huggingface_hub import close_session, errors, snapshot_download
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
@@ -16,11 +16,13 @@ class _Bar(tqdm):
     """Stays hidden for files that are already cached."""
 
     monitor_interval = 0  # tqdm's monitor thread would outlive the download
+    opened: ClassVar[list["_Bar"]] = []  # the hub leaves its bars on the screen
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         hidden = are_progress_bars_disabled() or None  # None leaves it to whether stderr is a terminal
         kwargs.update(delay=SHOW_AFTER_SEC, disable=hidden, leave=False)
         super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self.opened.append(self)
 
     def refresh(self, *args: Any, **kwargs: Any) -> None:
         if not self.disable and time.time() >= self.start_t + SHOW_AFTER_SEC:
@@ -45,6 +47,8 @@ def download(name: str, revision: str | None, files: Sequence[str]) -> Path:
         problem = f"could not be downloaded: {_first_line(error)}"
     finally:
         close_session()
+        while _Bar.opened:
+            _Bar.opened.pop().close()
     raise StartupError(f"model {name!r} {problem}")
 
 

@@ -15,10 +15,12 @@ from ekiden.front.choice import Choice
 from ekiden.front.model import Model
 from ekiden.front.params import SamplingParams, Scheduling
 from ekiden.front.text.template import Conversation
+from ekiden.front.text.tokenizer import Tokenizer
 
 # Below these, sampling is greedy in all but rounding, and float32 would overflow or underflow.
 _MIN_TEMPERATURE = 1e-5
 _MIN_TOP_P = 1e-9
+_HUGE_TEXT_TOKENS = 2**17
 
 _ids = itertools.count()
 
@@ -31,7 +33,9 @@ class Prompt(NamedTuple):
 def encode_prompt(model: Model, prompt: Any, add_special_tokens: bool = True) -> Prompt:
     """`prompt` is text, or a sequence of token ids."""
     if isinstance(prompt, str):
-        return Prompt(prompt, model.need_tokenizer("prompt").encode(prompt, add_special_tokens))
+        tokenizer = model.need_tokenizer("prompt")
+        _refuse_huge_text(tokenizer, prompt, model.spec.context_length)
+        return Prompt(prompt, tokenizer.encode(prompt, add_special_tokens))
     try:
         return Prompt(None, list(map(operator.index, prompt)))
     except TypeError:
@@ -66,6 +70,17 @@ def check_token_ids(model: Model, tokens: Sequence[int], param: str) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < size:
             raise RequestError(f"'{param}' holds token id {token}; the model's ids run from 0 to {size - 1}", param)
+
+
+def _refuse_huge_text(tokenizer: Tokenizer, text: str, context_length: int) -> None:
+    """Tokenizing megabytes takes seconds and gigabytes, so a hopeless text is recognized by its beginning."""
+    most_tokens = max(_HUGE_TEXT_TOKENS, 2 * context_length)
+    chars = 2 * most_tokens
+    while chars < len(text):
+        if len(tokenizer.encode(text[:chars], add_special_tokens=False)) > most_tokens:
+            problem = f"it has over {most_tokens} tokens, but the model's context holds {context_length}"
+            raise RequestError(f"the prompt is too long: {problem}", "prompt")
+        chars *= 2
 
 
 def _check_length(length: int, generates: bool, limits: WorkerInfo) -> None:

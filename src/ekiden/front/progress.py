@@ -27,12 +27,13 @@ class ProgressBar:
         if not self.enabled or time.monotonic() < self._show_at:
             return
         if self._progress is None:
-            self._progress = _start()
+            self._progress = _make_progress()
         task = self._progress.task_ids[0]
         self._progress.update(task, description=description, completed=done, total=total, refresh=True)
+        self._progress.start()  # only the first call does anything
 
 
-def _start() -> "Progress":
+def _make_progress() -> "Progress":
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -47,5 +48,4 @@ def _start() -> "Progress":
         redirect_stderr=False,
     )
     progress.add_task("")
-    progress.start()
     return progress
