@@ -19,7 +19,7 @@ class Server:
         self._fronts: set[bytes] = set()
         self._decoder = msgspec.msgpack.Decoder(list[Command])
         self._encoder = msgspec.msgpack.Encoder()
-        self._socket = zmq.Context.instance().socket(zmq.ROUTER)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         # No update is ever dropped, and sending to a front that has gone says so.
         self._socket.setsockopt(zmq.SNDHWM, 0)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
@@ -29,7 +29,7 @@ class Server:
         while True:
             if self._engine.idle:
                 self._receive()
-            while self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN.value:  # type: ignore[operator]
+            while self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN.value:
                 self._receive()
             self._worker.step(self._send_updates)
 

@@ -79,6 +79,8 @@ class Backend(ABC, Generic[Matrix]):
     asynchronous = False
     # The most rows that `logits` takes at once.
     max_logit_rows = 64
+    # The matrix that `logits` will be given. It is set before `record`, for a back end that compiles for its shape.
+    head_matrix: Matrix
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

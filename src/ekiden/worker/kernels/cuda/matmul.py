@@ -24,7 +24,7 @@ def multiply(
     """`rows` holds the number of rows, on the device; the tile and the grid suit `most_rows`."""
     weight, bias, gated = matrix
     outputs, inputs = weight.shape
-    tile = tile or choose_tile(gpu, most_rows, outputs, inputs, x.element_size(), out.element_size() / (1 + gated))
+    tile = tile or choose_tile(gpu, most_rows, outputs, x.element_size(), out.element_size() / (1 + gated))
     grid = (triton.cdiv(outputs, tile.outputs), triton.cdiv(most_rows, tile.rows))
     options = {
         "N": outputs, "K": inputs, "STRIDE": out.stride(0), "GATED": gated,

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from triton import cdiv
+
 from ekiden.worker.kernels.cuda.launch import Gpu
 
 
@@ -15,12 +17,19 @@ class Tile(NamedTuple):
     ahead: int = 512
 
 
-_WIDE_TILES = [
+# Deep enough to fill a processor's shared memory. With dependent launch, programs that could share a processor
+# crowd onto those that the kernel before left first.
+_FEW_ROWS = Tile(16, 32, 256, 8)
+_MANY_ROWS = [
     Tile(128, 256, 64, 4, 8, True),
-    Tile(128, 128, 64, 5, 8, True),
-    Tile(64, 128, 64, 6, 4, True),
-    Tile(64, 64, 64, 8, 4, True),
+    Tile(128, 128, 64, 6, 8, True),
+    Tile(64, 128, 128, 4, 4, True),
+    Tile(64, 64, 128, 6, 4, True),
+    Tile(64, 32, 128, 8, 4, True),
 ]
+# What loading a row of a tile's operand costs, counted in outputs computed, if nothing hides it and if all does.
+# Fitted on an H100.
+_BARE_LOAD_COST, _HIDDEN_LOAD_COST = 64, 8
 
 
 def fit(gpu: Gpu, tile: Tile, input_bytes: int, output_bytes: float) -> Tile:
@@ -29,18 +38,18 @@ def fit(gpu: Gpu, tile: Tile, input_bytes: int, output_bytes: float) -> Tile:
     return tile._replace(stages=min(tile.stages, room // ((tile.rows + tile.outputs) * tile.inputs * input_bytes)))
 
 
-def choose_tile(gpu: Gpu, rows: int, outputs: int, inputs: int, input_bytes: int, output_bytes: float) -> Tile:
+def choose_tile(gpu: Gpu, rows: int, outputs: int, input_bytes: int, output_bytes: float) -> Tile:
     if input_bytes == 4:
         return Tile(16, 64, 32, 3)
-    if rows <= 32:
-        tile = Tile(rows, 32, 256, 5) if outputs < 64 * gpu.processors else Tile(rows, 64, 128, 5)
-        return fit(gpu, tile, input_bytes, output_bytes)
+    if rows <= _FEW_ROWS.rows:
+        return fit(gpu, _FEW_ROWS, input_bytes, output_bytes)
 
-    def cost(tile: Tile) -> float:
-        waves = -(-(-(-rows // tile.rows) * -(-outputs // tile.outputs)) // gpu.processors)
-        return waves * max(tile.rows * tile.outputs, 80 * (tile.rows + tile.outputs))
+    def cost(tile: Tile) -> int:
+        waves = cdiv(cdiv(rows, tile.rows) * cdiv(outputs, tile.outputs), gpu.processors)
+        loads = tile.rows + tile.outputs
+        return int(waves * (max(tile.rows * tile.outputs, _BARE_LOAD_COST * loads) + _HIDDEN_LOAD_COST * loads))
 
-    fitted = [fit(gpu, tile, input_bytes, output_bytes) for tile in _WIDE_TILES]
+    fitted = [fit(gpu, tile, input_bytes, output_bytes) for tile in _MANY_ROWS]
     return min((tile for tile in fitted if tile.stages >= 3), key=cost)
 
 
@@ -59,4 +68,7 @@ def attention_tiles(gpu: Gpu, group: int, head_dim: int, element_bytes: int) -> 
     lines = max(16, 1 << (group - 1).bit_length())
     if element_bytes == 4 or head_dim > 128:
         return (AttentionTile(lines, 4, 1),) * 2
-    return AttentionTile(lines, 4, 5), AttentionTile(max(lines, 128), 8, 5)
+    roomy = gpu.shared_bytes > 160 * 1024
+    return AttentionTile(lines, 4, 5), AttentionTile(max(lines, 128), 8, 5) if roomy else AttentionTile(
+        max(lines, 64), 4, 3
+    )
