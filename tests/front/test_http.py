@@ -23,6 +23,12 @@ def chat(client, **fields):
     return client.chat.completions.create(**{"model": "tiny", "messages": HI, **fields})
 
 
+def post_raw(server, headers, body):
+    connection = socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])))
+    connection.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{headers}\r\n\r\n{body}".encode())
+    return connection
+
+
 def refuse_constant(name):
     raise AssertionError(f"{name} is not JSON")
 
@@ -216,12 +222,17 @@ def test_a_failure_in_the_worker(client):
 @pytest.mark.parametrize("stream", [False, True])
 def test_hanging_up_cancels_the_work(server, stream):
     body = json.dumps({"prompt": [9], "n": 2, "cache_salt": "hold", "stream": stream})
-    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as connection:
-        connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+    with post_raw(server, f"Content-Length: {len(body)}", body):
         eventually(lambda: server.worker()["running"] == 2)
     eventually(lambda: server.worker()["running"] == 0)
+
+
+@pytest.mark.parametrize("headers", ["Content-Length: x", "Content-Length: 3\r\nContent-Encoding: gzip"])
+def test_broken_http_gets_a_400_and_logs_no_traceback(server, headers):
+    with post_raw(server, headers, "abc") as connection:
+        assert b" 400 " in connection.recv(100)
+    server.json("/health")
+    assert "Traceback" not in server.log()
 
 
 def test_a_long_body_gives_the_same_tokens(server):

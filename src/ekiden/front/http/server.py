@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager, suppress
 
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from ekiden.front.front import open_front
 from ekiden.front.http.routes import Routes
@@ -38,6 +39,11 @@ async def serving(listener: socket.socket, model: Model, worker_address: str, mo
             await runner.cleanup()
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A client that sends broken HTTP gets its 400, and needs no traceback in the log."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
 def run_server(listener: socket.socket, model: Model, worker_address: str, model_name: str) -> None:
     """Serve until SIGINT or SIGTERM."""
 
@@ -56,5 +62,6 @@ def run_server(listener: socket.socket, model: Model, worker_address: str, model
     with suppress(ValueError, OSError):
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     gc.freeze()  # or every full collection would stall all streams to walk the imported modules
     uvloop.run(main())
