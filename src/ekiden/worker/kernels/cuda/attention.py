@@ -21,14 +21,19 @@ NO_PEAK = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _merge(peak, total, mixed, other_peak, other_total, other_mixed):
+def _merge(
+    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, other_peak: tl.tensor, other_total: tl.tensor,
+    other_mixed: tl.tensor,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     new_peak = tl.maximum(peak, other_peak)
     keep, add = tl.exp2(peak - new_peak), tl.exp2(other_peak - new_peak)
     return new_peak, tl.fma(other_total, add, total * keep), tl.fma(other_mixed, add[:, None], mixed * keep[:, None])
 
 
 @triton.jit
-def _add_tile(peak, totals, mixed, scores, values, SCALE: tl.constexpr):
+def _add_tile(
+    peak: tl.tensor, totals: tl.tensor, mixed: tl.tensor, scores: tl.tensor, values: tl.tensor, SCALE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
     keep = tl.exp2(peak - new_peak)[:, None]
     weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None])).to(values.dtype)
@@ -38,17 +43,18 @@ def _add_tile(peak, totals, mixed, scores, values, SCALE: tl.constexpr):
 
 
 @triton.jit
-def _empty(LINES: tl.constexpr, PADDED_DIM: tl.constexpr):
+def _empty(LINES: tl.constexpr, PADDED_DIM: tl.constexpr) -> tuple[tl.tensor, ...]:
     peak = tl.full((LINES,), NO_PEAK, tl.float32)
     return peak, tl.zeros((LINES, 16), tl.float32), tl.zeros((LINES, PADDED_DIM), tl.float32)
 
 
 @triton.jit
 def attend(
-    piece_count, pieces, segment_ends, page_table, layer_pages, qkv, out, parts,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, LINES: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
+    piece_count: tl.tensor, pieces: tl.tensor, segment_ends: tl.tensor, page_table: tl.tensor, layer_pages: tl.tensor,
+    qkv: tl.tensor, out: tl.tensor, parts: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr,
+    LINES: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
     """A line is one query head of one token. A piece's lines share a KV head, which is read once for them all."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     SCALE: tl.constexpr = 1.4426950408889634 / DIM**0.5  # to base 2
@@ -96,10 +102,9 @@ def attend(
 
 @triton.jit
 def join(
-    join_count, joins, parts, out,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
-    LINES: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
+    join_count: tl.tensor, joins: tl.tensor, parts: tl.tensor, out: tl.tensor, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, LINES: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
     """Merge the segments of the pieces that were split."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     AT_ONCE: tl.constexpr = 8  # loads in flight; merging an absent part changes no bit

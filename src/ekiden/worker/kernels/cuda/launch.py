@@ -20,7 +20,7 @@ class Gpu(NamedTuple):
     def of(cls, device: torch.device) -> "Gpu":
         if device.type != "cuda":  # Triton's interpreter
             return cls(processors=4, shared_bytes=227 * 1024, hopper=False)
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)  # torch's stub lacks a field
         return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
 
 
@@ -42,7 +42,7 @@ def compile_together(launches: Iterable[Launch], threads: int) -> None:
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr):
+def await_inputs(EARLY: tl.constexpr) -> None:
     """Let the next kernel start, and wait for the one before to end.
 
     Until this call a kernel may read only weights and the step's description. Every program must make it, even one

@@ -41,7 +41,9 @@ def multiply(
 
 
 @triton.jit
-def _activate(sums, bias, first_output, N: tl.constexpr, GATED: tl.constexpr):
+def _activate(
+    sums: tl.tensor, bias: tl.tensor, first_output: tl.tensor, N: tl.constexpr, GATED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     if bias is not None:
         output = first_output + tl.arange(0, sums.shape[1])
         sums += tl.load(bias + output, output < N).to(tl.float32)[None, :]
@@ -52,7 +54,10 @@ def _activate(sums, bias, first_output, N: tl.constexpr, GATED: tl.constexpr):
 
 
 @triton.jit
-def _store(out, values, first_row, rows, tile_column, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+def _store(
+    out: tl.tensor, values: tl.tensor, first_row: tl.tensor, rows: tl.tensor, tile_column: tl.tensor,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr,
+) -> None:  # fmt: skip
     row = (first_row + tl.arange(0, values.shape[0]))[:, None]
     column = (tile_column * values.shape[1] + tl.arange(0, values.shape[1]))[None, :]
     tl.store(out + row.to(tl.int64) * STRIDE + column, values.to(out.dtype.element_ty), (row < rows) & (column < WIDTH))
@@ -60,10 +65,10 @@ def _store(out, values, first_row, rows, tile_column, WIDTH: tl.constexpr, STRID
 
 @triton.jit
 def streaming(
-    row_count, x, weight, bias, out,
-    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr,
-    TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
+    row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, N: tl.constexpr,
+    K: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
+    AHEAD: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
     """For few rows, where reading the weights is all the work: they are the matrix unit's wide operand."""
     rows, first_row, first_output = tl.load(row_count), tl.program_id(1) * TM, tl.program_id(0) * TN
     row, k = first_row + tl.arange(0, TM), tl.arange(0, TK)
@@ -87,10 +92,10 @@ def streaming(
 
 @triton.jit
 def persistent(
-    row_count, x, weight, bias, out, out_tiles,
-    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr,
-    TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
+    row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, out_tiles: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
+    TK: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
     """For many rows: one program a processor, fed by the copy engine."""
     BAND: tl.constexpr = 2048 // TM  # tiles go down a band of rows before they go across, which keeps it in L2
     COLUMNS: tl.constexpr = (N + TN - 1) // TN

@@ -8,8 +8,9 @@ from ekiden.worker.kernels.cuda.launch import await_inputs
 
 @triton.jit
 def embed(
-    rows, tokens, slots, last_tokens, table, out, WIDTH: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr
-):  # fmt: skip
+    rows: tl.tensor, tokens: tl.tensor, slots: tl.tensor, last_tokens: tl.tensor, table: tl.tensor, out: tl.tensor,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     await_inputs(EARLY)
     if row < tl.load(rows):
@@ -23,9 +24,9 @@ def embed(
 
 @triton.jit
 def add_norm(
-    rows, residual, delta, weight, out,
-    EPS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
+    rows: tl.tensor, residual: tl.tensor, delta: tl.tensor, weight: tl.tensor, out: tl.tensor, EPS: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     live, inside, at = row < tl.load(rows), column < WIDTH, row * WIDTH + column
     gain = tl.load(weight + column, inside & live).to(tl.float32)
@@ -41,11 +42,11 @@ def add_norm(
 
 @triton.jit
 def rope_write(
-    rows, positions, slots, page_table, layer_pages, qkv, rotations, query_norm, key_norm,
-    EPS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, HEAD_TILE: tl.constexpr,
-    EARLY: tl.constexpr,
-):  # fmt: skip
+    rows: tl.tensor, positions: tl.tensor, slots: tl.tensor, page_table: tl.tensor, layer_pages: tl.tensor,
+    qkv: tl.tensor, rotations: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, EPS: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, HEAD_TILE: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
     """One row's heads, `HEAD_TILE` at a time: queries first, then keys, then values, as they lie in `qkv`."""
     HALF: tl.constexpr = DIM // 2
     row, pair = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_DIM // 2)[None, :]
@@ -76,5 +77,7 @@ def rope_write(
 
 
 @triton.jit
-def _head_gain(query_norm, key_norm, is_query, column, inside):
+def _head_gain(
+    query_norm: tl.tensor, key_norm: tl.tensor, is_query: tl.tensor, column: tl.tensor, inside: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     return tl.where(is_query, tl.load(query_norm + column, inside), tl.load(key_norm + column, inside)).to(tl.float32)

@@ -14,14 +14,14 @@ DRAW_WORDS = tl.constexpr(7)
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
 
 
 @triton.jit
-def _noise(draw, token):
+def _noise(draw: tl.tensor, token: tl.tensor) -> tl.tensor:
     low, high = tl.load(draw).to(tl.uint32, bitcast=True), tl.load(draw + 1).to(tl.uint32, bitcast=True)
     bits = _mix(_mix(token.to(tl.uint32) ^ low) + high)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
@@ -30,26 +30,27 @@ def _noise(draw, token):
 
 
 @triton.jit
-def _setting(draw, WORD: tl.constexpr):
+def _setting(draw: tl.tensor, WORD: tl.constexpr) -> tl.tensor:
     return tl.load(draw + WORD).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _winner(values, tokens):
+def _winner(values: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
     best = tl.max(values)
     return best, tl.min(tl.where(values == best, tokens, NO_TOKEN))
 
 
 @triton.jit
-def _load(row, first, VOCAB: tl.constexpr, LANES: tl.constexpr):
+def _load(row: tl.tensor, first: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr) -> tuple[tl.tensor, ...]:
     token = first + tl.arange(0, LANES)
     return tl.load(row + token, token < VOCAB, -INF), token
 
 
 @triton.jit
 def scan(
-    logits, draws, summaries, VOCAB: tl.constexpr, STRIDE: tl.constexpr, LANES: tl.constexpr, EARLY: tl.constexpr
-):  # fmt: skip
+    logits: tl.tensor, draws: tl.tensor, summaries: tl.tensor, VOCAB: tl.constexpr, STRIDE: tl.constexpr,
+    LANES: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
     """Summarize one stretch of a row: its greatest logit, and its unfiltered winner with that token's lead."""
     index, stretch = tl.program_id(0), tl.program_id(1)
     await_inputs(EARLY)
@@ -68,14 +69,14 @@ def scan(
 
 
 @triton.jit
-def _float_at(rank):
+def _float_at(rank: tl.tensor) -> tl.tensor:
     """The float32 with this place among all floats, from minus to plus infinity."""
     bits = rank.to(tl.int32)
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _count_from(row, floor, VOCAB: tl.constexpr, LANES: tl.constexpr):
+def _count_from(row: tl.tensor, floor: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
     counts = tl.zeros((LANES,), tl.int32)
     for first in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):
         x, token = _load(row, first, VOCAB, LANES)
@@ -84,7 +85,7 @@ def _count_from(row, floor, VOCAB: tl.constexpr, LANES: tl.constexpr):
 
 
 @triton.jit
-def _top_k_floor(row, k, VOCAB: tl.constexpr, LANES: tl.constexpr):
+def _top_k_floor(row: tl.tensor, k: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
     """A value that the k greatest logits reach, and beside their ties no other."""
     lane_peaks = tl.full((LANES,), -INF, tl.float32)
     for first in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):
@@ -106,7 +107,10 @@ def _top_k_floor(row, k, VOCAB: tl.constexpr, LANES: tl.constexpr):
 
 
 @triton.jit
-def _in_nucleus(row, logit, floor, peak, temperature, top_p, VOCAB: tl.constexpr, LANES: tl.constexpr):
+def _in_nucleus(
+    row: tl.tensor, logit: tl.tensor, floor: tl.tensor, peak: tl.tensor, temperature: tl.tensor, top_p: tl.tensor,
+    VOCAB: tl.constexpr, LANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     above, total = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
     for first in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):
         x, _ = _load(row, first, VOCAB, LANES)
@@ -116,7 +120,9 @@ def _in_nucleus(row, logit, floor, peak, temperature, top_p, VOCAB: tl.constexpr
 
 
 @triton.jit
-def _filter(row, draw, token, peak, VOCAB: tl.constexpr, LANES: tl.constexpr):
+def _filter(
+    row: tl.tensor, draw: tl.tensor, token: tl.tensor, peak: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """A winner that is kept is also the winner among the kept. One that is not rules out all logits up to its own."""
     temperature, top_p, min_p, top_k = _setting(draw, 2), _setting(draw, 3), _setting(draw, 4), tl.load(draw + 5)
     floor = tl.full((), -INF, tl.float32)
@@ -144,9 +150,9 @@ def _filter(row, draw, token, peak, VOCAB: tl.constexpr, LANES: tl.constexpr):
 
 @triton.jit
 def choose(
-    logits, draws, summaries, tokens, last_tokens,
+    logits: tl.tensor, draws: tl.tensor, summaries: tl.tensor, tokens: tl.tensor, last_tokens: tl.tensor,
     VOCAB: tl.constexpr, STRIDE: tl.constexpr, LANES: tl.constexpr, PADDED_STRETCHES: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     STRETCHES: tl.constexpr = (VOCAB + LANES - 1) // LANES
     index, stretch = tl.program_id(0), tl.arange(0, PADDED_STRETCHES)
     await_inputs(EARLY)
@@ -166,9 +172,9 @@ def choose(
 
 @triton.jit(do_not_specialize=["top"])
 def score(
-    logits, tokens, rows, logprobs, ids, top,
+    logits: tl.tensor, tokens: tl.tensor, rows: tl.tensor, logprobs: tl.tensor, ids: tl.tensor, top: tl.tensor,
     VOCAB: tl.constexpr, STRIDE: tl.constexpr, LANES: tl.constexpr, PADDED_STRETCHES: tl.constexpr, EARLY: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     await_inputs(EARLY)
     index, out = tl.load(rows + tl.program_id(0)), tl.program_id(0) * (top + 1)
     row = logits + index.to(tl.int64) * STRIDE
