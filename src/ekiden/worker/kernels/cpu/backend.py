@@ -156,6 +156,7 @@ class CpuBackend(Backend[Packed]):
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             head_dim=spec.head_dim,
+            key_columns=min(self.setup.tokens_per_block, program.PANEL),
         )
 
     def _encode_matmul(self, x: Tensor, matrix: Packed, following: Packed, out: int, unrounded_out: int) -> bytes:

@@ -57,11 +57,12 @@ def pack(weight: Tensor, bias: Tensor | None, gated: bool, memory: HugePages) ->
 
 
 def _fill(strips: Tensor, matrix: Tensor, gated: bool) -> None:
-    """In a gated matrix, strips of the gate and of up take turns. What is left of the last strips stays zero."""
-    halves = matrix.chunk(2 if gated else 1)
-    columns = strips.view(-1, len(halves), matrix.shape[1], LANES).transpose(2, 3)
-    for index, half in enumerate(halves):
-        whole, rest = divmod(len(half), LANES)
-        columns[:whole, index] = half[: whole * LANES].unflatten(0, (whole, LANES))
+    """A strip of a gated matrix is half gate and half up. What is left of the last strip stays zero."""
+    parts = matrix.chunk(2 if gated else 1)
+    share = PANEL // len(parts)
+    columns = strips.view(-1, matrix.shape[1], len(parts), share).permute(2, 0, 3, 1)
+    for target, part in zip(columns, parts, strict=True):
+        whole, rest = divmod(len(part), share)
+        target[:whole] = part[: whole * share].unflatten(0, (whole, share))
         if rest:
-            columns[whole, index, :rest] = half[whole * LANES :]
+            target[whole, :rest] = part[whole * share :]

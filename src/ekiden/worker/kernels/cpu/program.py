@@ -4,7 +4,7 @@ A program is an array of fixed-size entries, each a `Header` and then one op's r
 Every field takes eight bytes. A pointer is an address in Python and a typed pointer in a kernel.
 
 Weights, keys and values are all stored as *strips*, so that one tile function multiplies by any of them. A strip is
-`LANES` output columns by the whole depth of the sum, as [depth / pair, LANES, pair]. `pair` is 2 for bfloat16, whose
+some output columns by the whole depth of the sum, as [depth / pair, columns, pair]. `pair` is 2 for bfloat16, whose
 dot instruction takes two terms at once, and otherwise 1. No layout depends on the CPU.
 """
 
@@ -12,7 +12,8 @@ import struct
 from typing import Annotated, Any, NamedTuple
 
 LANES = 16
-PANEL = 2 * LANES  # a tile multiplies by two strips
+# The columns of a tile, and of a strip of weights or keys: one stream from memory is faster than two.
+PANEL = 2 * LANES
 ENTRY_BYTES = 192
 
 Values = Annotated[Any, "values"]  # in the model's dtype
@@ -70,7 +71,7 @@ class Matmul(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """One layer's queries, keys and values. In a page, keys are strips of tokens and values are strips of dims."""
+    """One layer's queries, keys and values. In a page, keys are strips of tokens and values are one strip of dims."""
 
     qkv: Values
     positions: Ints
@@ -83,6 +84,7 @@ class Heads(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    key_columns: int  # in a strip: `PANEL`, unless a page holds fewer
 
 
 class RopeWrite(NamedTuple):
@@ -129,7 +131,7 @@ Op = Embed | AddNorm | Gather | Matmul | RopeWrite | Attention | Sample | Score
 OPS = (Embed, AddNorm, Gather, Matmul, RopeWrite, Attention, Sample, Score)
 EMBED, ADD_NORM, GATHER, MATMUL, ROPE_WRITE, ATTENTION, SAMPLE, SCORE = range(1, len(OPS) + 1)
 
-# Floats in a line's attention state besides its `head_dim` sums: a spare strip, the denominators and the maximum.
+# Floats in a line's attention state besides its `head_dim` sums: a spare vector, the denominators and the shift.
 STATE_EXTRA = 3 * LANES
 
 # The team's shared words, as indices of int64. Those that different threads write lie 128 bytes apart.

@@ -7,7 +7,7 @@ from numba import types
 from numba.extending import models, register_model
 
 from ekiden.worker.kernels.cpu.native.target import BF16_DOT, HALF_CONVERSION, I16, call
-from ekiden.worker.kernels.cpu.native.vectors import FLOATS, HALVES, WORDS
+from ekiden.worker.kernels.cpu.native.vectors import FLOATS, HALVES, WORDS, constant
 from ekiden.worker.kernels.cpu.program import LANES
 
 
@@ -29,10 +29,6 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 BFLOAT = _BFloat()
 _IEEE_HALVES = ir.VectorType(ir.HalfType(), LANES)
-
-
-def constant(value: int | float) -> Any:
-    return (FLOATS if isinstance(value, float) else WORDS)([value] * LANES)
 
 
 def emit_widen(builder: Any, dtype: Any, stored: Any) -> Any:

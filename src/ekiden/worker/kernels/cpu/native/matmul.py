@@ -1,46 +1,62 @@
-"""`matmul`. A task is one block of rows times one panel: two strips, which in a gated matrix are gate and up."""
+"""`matmul`. A task is one block of rows times one strip of the weights, here called a panel."""
 
+import numpy as np
+
+from ekiden.worker.kernels.cpu.native.exponential import LOG2_E, exp2
 from ekiden.worker.kernels.cpu.native.pointers import (
     Pointer,
     address_of,
     load,
     on_stack,
+    pair,
     prefetch_to_write,
     store_first,
 )
 from ekiden.worker.kernels.cpu.native.target import TILE_ROWS, inlined, kernel
 from ekiden.worker.kernels.cpu.native.task import Task
-from ekiden.worker.kernels.cpu.native.tile import multiply
-from ekiden.worker.kernels.cpu.native.vectors import LOG2_E, exp2, maximum
+from ekiden.worker.kernels.cpu.native.tile import Factors, Prefetch, multiply
+from ekiden.worker.kernels.cpu.native.vectors import maximum
 from ekiden.worker.kernels.cpu.program import LANES, PANEL, Matmul
 
 _TILE_SIZE = TILE_ROWS * PANEL
+# How many terms ahead of the reading a lone tile prefetches: enough to cover memory's latency, within the L1 cache.
+_LEAD = 64
 
 
 @kernel
 def matmul(op: Matmul, task: Task) -> None:
-    sums = on_stack(op.bias, _TILE_SIZE)
-    left = op.strips + task.part * PANEL * op.depth
-    right = left + LANES * op.depth
-    column = task.part * (LANES if op.gated else PANEL)
-    # The next panel is fetched evenly over this one's tiles, so that memory and arithmetic are busy together.
+    sums, following = on_stack(op.bias, _TILE_SIZE), _next_panel(op, task)
+    panel, column = op.strips + task.part * PANEL * op.depth, task.part * (LANES if op.gated else PANEL)
     tiles = (task.end_row - task.first_row + TILE_ROWS - 1) // TILE_ROWS
-    pace = (LANES + tiles - 1) // tiles * 2
-    ahead = _next_panel(op, task)
-    fetched = 0
+    # Several tiles fetch a share of the next panel each, so that memory and arithmetic are busy together.
+    share, fetched = (PANEL + tiles - 1) // tiles, 0
     for row in range(task.first_row, task.end_row, TILE_ROWS):
-        rows = min(TILE_ROWS, task.end_row - row)
+        rows, x = min(TILE_ROWS, task.end_row - row), op.x + row * op.depth
         if not address_of(op.unrounded_out):
             for index in range(rows):
                 prefetch_to_write(op.out + ((row + index) * op.width + column))
-        pace = min(pace, PANEL - fetched)
-        x = op.x + row * op.depth
-        multiply(rows, x, op.depth, left, right, op.depth, sums, PANEL, False, ahead + fetched * op.depth, pace)
-        fetched += pace
+        if tiles == 1 and op.depth > _LEAD:
+            cut = op.depth - _LEAD
+            _part(op, rows, x, panel, np.int64(0), cut, Prefetch(panel + _LEAD * PANEL, PANEL), sums)
+            _part(op, rows, x, panel, cut, op.depth, Prefetch(following, PANEL), sums)
+        else:
+            share = min(share, PANEL - fetched)
+            _part(op, rows, x, panel, np.int64(0), op.depth, Prefetch(following + fetched * op.depth, share), sums)
+            fetched += share
         if address_of(op.unrounded_out):
             _finish(op, task.part, sums, rows, op.unrounded_out + (row * op.width + column), op.width - column)
         else:
             _finish(op, task.part, sums, rows, op.out + (row * op.width + column), op.width - column)
+
+
+@inlined
+def _part(
+    op: Matmul, rows: int, x: Pointer, panel: Pointer, start: int, end: int, ahead: Prefetch, sums: Pointer
+) -> None:
+    """Take the terms from `start` to `end`."""
+    left = panel + start * PANEL
+    factors = Factors(left, left + LANES * pair(panel), PANEL, end - start)
+    multiply(rows, x + start, op.depth, factors, ahead, sums, PANEL, start > 0)
 
 
 @inlined

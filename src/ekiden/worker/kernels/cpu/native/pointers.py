@@ -135,9 +135,14 @@ def store_first(_: Any, pointer: Any, vector: Any, size: Any) -> Lowering:
 
 
 def emit_prefetch(builder: Any, pointer: Any, write: bool = False) -> None:
-    locality, data = I32(3 if write else 2), I32(1)
+    locality, data = I32(3), I32(1)
     line = builder.bitcast(pointer, I8.as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(write)), locality, data)
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Lowering:
+    return types.void(pointer), lambda _, builder, __, values: emit_prefetch(builder, values[0])
 
 
 @intrinsic

@@ -2,25 +2,26 @@
 
 import math
 
-from ekiden.worker.kernels.cpu.native.pages import head_in_page, qkv_head
+from ekiden.worker.kernels.cpu.native.pages import in_page, qkv_head
 from ekiden.worker.kernels.cpu.native.pointers import (
     Pointer,
     address_of,
     load_first,
     pair,
+    store,
     store_first,
 )
 from ekiden.worker.kernels.cpu.native.target import inlined, kernel
 from ekiden.worker.kernels.cpu.native.tile import strip_index
 from ekiden.worker.kernels.cpu.native.vectors import Vector, fma, splat, total
-from ekiden.worker.kernels.cpu.program import LANES, AddNorm, Embed, Gather, Heads, RopeWrite
+from ekiden.worker.kernels.cpu.program import LANES, PANEL, AddNorm, Embed, Gather, Heads, RopeWrite
 
 
 @kernel
 def embed(op: Embed, row: int) -> None:
     token = op.tokens[row] if op.tokens[row] >= 0 else op.last_tokens[op.slots[row]]
     for index in range(op.width):
-        op.out[row * op.width + index] = op.table[strip_index(token, index, op.width, pair(op.table))]
+        op.out[row * op.width + index] = op.table[strip_index(token, index, op.width, PANEL, pair(op.table))]
 
 
 @kernel
@@ -81,19 +82,17 @@ def _rotate(head: Pointer, head_dim: int, rotation: Pointer, norm: Pointer, eps:
 
 @inlined
 def _write(layer: Heads, row: int, head: int, ends_sequence: bool) -> None:
-    position, block, together = layer.positions[row], 1 << layer.block_bits, pair(layer.keys)
-    offset = position & (block - 1)
+    slot, position, together = layer.slots[row], layer.positions[row], pair(layer.keys)
     key, value = qkv_head(layer, row, layer.heads + head), qkv_head(layer, row, layer.heads + layer.kv_heads + head)
-    keys = head_in_page(layer, layer.slots[row], position, head) + strip_index(offset, 0, layer.head_dim, together)
+    column, in_pair = position & (layer.key_columns - 1), position & (together - 1)
+    keys = in_page(layer, slot, head, position - column) + column * together
     for dim in range(0, layer.head_dim, together):
         for index in range(together):
-            keys[dim * LANES + index] = key[dim + index]
-    values = head_in_page(layer, layer.slots[row], position, layer.kv_heads + head)
-    for dim in range(0, layer.head_dim, LANES):
-        column = values + strip_index(dim, offset, block, together)
-        if ends_sequence and not offset & (together - 1):
-            # Attention reads whole pairs, and a weight of zero would not cancel a stale NaN in the second place.
-            for index in range(together):
-                store_first(column + index * LANES, splat(0.0), LANES)
-        for index in range(LANES):
-            column[index * together] = value[dim + index]
+            keys[dim * layer.key_columns + index] = key[dim + index]
+    values = in_page(layer, slot, layer.kv_heads + head, position - in_pair)
+    if ends_sequence and not in_pair:
+        # Attention reads whole pairs, and a weight of zero would not cancel a stale NaN in the second place.
+        for index in range(0, layer.head_dim * together, LANES):
+            store(values + index, splat(0.0))
+    for dim in range(layer.head_dim):
+        values[dim * together + in_pair] = value[dim]

@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 
+from ekiden.worker.kernels.cpu.native.exponential import LOG2_E, exp2
 from ekiden.worker.kernels.cpu.native.pointers import Pointer, address_of, load_first, pointer_to
 from ekiden.worker.kernels.cpu.native.target import inlined, kernel
 from ekiden.worker.kernels.cpu.native.vectors import (
-    LOG2_E,
     Vector,
     bitmask,
     count_true,
-    exp2,
     first,
     greatest,
     lane,

@@ -17,13 +17,14 @@ def _has(*features: str) -> bool:
 
 X86 = TRIPLE.startswith("x86")
 ARM = TRIPLE.startswith(("aarch64", "arm64"))
+AVX512 = _has("avx512f", "avx512dq")
 BF16_DOT = _has("avx512f", "avx512bf16")
 # Without these, LLVM would call a runtime library for each lane.
 FMA = not X86 or _has("fma")
 HALF_CONVERSION = ARM or _has("f16c")
 
 # How many vectors of sums fit in the registers beside the operands, and how many rows a tile takes.
-ACCUMULATORS, TILE_ROWS = (16, 8) if _has("avx512f") else (4, 4)
+ACCUMULATORS, TILE_ROWS = (16, 8) if AVX512 else (4, 4)
 
 # Kernels allocate nothing and raise nothing, so their code needs no part of Numba or Python to run.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}

@@ -1,4 +1,4 @@
-"""The one place where products are summed: a few rows times two strips, held in registers.
+"""The one place where products are summed: a few rows times `PANEL` columns, held in registers.
 
 Each sum takes its terms in order of depth, by the same instruction whatever the tile's shape. So its bits depend on
 its own row and column alone, and a sum that is stored and resumed equals one that ran through.
@@ -11,8 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ekiden.worker.kernels.cpu.native.dtypes import BFLOAT, bfloat16, constant, emit_widen
-from ekiden.worker.kernels.cpu.native.pointers import emit_prefetch, pair_of
+from ekiden.worker.kernels.cpu.native.dtypes import BFLOAT, bfloat16, emit_widen
+from ekiden.worker.kernels.cpu.native.pointers import Pointer, emit_prefetch, pair_of
 from ekiden.worker.kernels.cpu.native.target import (
     ACCUMULATORS,
     BF16_DOT,
@@ -22,65 +22,87 @@ from ekiden.worker.kernels.cpu.native.target import (
     Lowering,
     call,
     inlined,
+    kernel,
 )
-from ekiden.worker.kernels.cpu.native.vectors import FLOATS, WORDS, emit_fma, emit_splat
+from ekiden.worker.kernels.cpu.native.vectors import FLOATS, WORDS, constant, emit_fma, emit_splat
 from ekiden.worker.kernels.cpu.program import LANES
 
 
+class Factors(NamedTuple):
+    """The right side of a product: two vectors of columns, in one strip or in two."""
+
+    left: Pointer
+    right: Pointer
+    strip_columns: int
+    depth: int  # if it is odd, the whole of the last pair is read
+
+
+class Prefetch(NamedTuple):
+    start: Pointer
+    pace: int  # elements for each term of the sum; `PANEL` keeps up with the reading
+
+
 class _Operands(NamedTuple):
-    x: Any
+    x: Pointer
     x_stride: Any
-    left: Any
-    right: Any
+    left: Pointer
+    right: Pointer
+    strip_columns: Any
     depth: Any
-    sums: Any
+    ahead: Pointer
+    pace: Any
+    sums: Pointer
     sums_stride: Any
     resume: Any
-    ahead: Any
-    pace: Any
 
 
 @inlined
-def strip_index(column: int, term: int, depth: int, pair: int) -> int:
+def strip_index(column: int, term: int, depth: int, strip_columns: int, pair: int) -> int:
     """Where an element lies in a matrix of strips."""
-    lane, in_pair = column & (LANES - 1), term & (pair - 1)
-    return (column - lane) * depth + (term - in_pair) * LANES + lane * pair + in_pair
+    in_strip, in_pair = column & (strip_columns - 1), term & (pair - 1)
+    return (column - in_strip) * depth + (term - in_pair) * strip_columns + in_strip * pair + in_pair
+
+
+@kernel
+def multiply(
+    rows: int, x: Pointer, x_stride: int, by: Factors, ahead: Prefetch, sums: Pointer, sums_stride: int, resume: bool
+) -> None:
+    """`sums[:rows, :PANEL] = x[:rows] @ by`, or `+=` to resume."""
+    _tile(
+        rows,
+        _Operands(
+            x,
+            x_stride,
+            by.left,
+            by.right,
+            by.strip_columns,
+            by.depth,
+            ahead.start,
+            ahead.pace,
+            sums,
+            sums_stride,
+            resume,
+        ),
+    )
 
 
 @intrinsic
-def multiply(
-    _: Any,
-    rows: Any,
-    x: Any,
-    x_stride: Any,
-    left: Any,
-    right: Any,
-    depth: Any,
-    sums: Any,
-    sums_stride: Any,
-    resume: Any,
-    ahead: Any,
-    pace: Any,
-) -> Lowering:
-    """`sums[:rows, :PANEL] = x[:rows, :depth] @ [left, right]`, or `+=` to resume. An odd depth reads a whole pair.
-
-    Meanwhile it prefetches from `ahead` on, `pace` elements for each term: `PANEL` is the pace at which it reads.
-    """
+def _tile(_: Any, rows: Any, operands: Any) -> Lowering:
+    dtype = operands[0].dtype
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
-        operands = _Operands(*values[1:])
+        unpacked = _Operands(*cgutils.unpack_tuple(builder, values[1]))
         done = builder.append_basic_block("tile.done")
         switch = builder.switch(values[0], done)
         for height in range(1, TILE_ROWS + 1):
             switch.add_case(I64(height), block := builder.append_basic_block(f"tile.{height}"))
             builder.position_at_end(block)
             for sides in [(0, 1)] if 2 * height <= ACCUMULATORS else [(0,), (1,)]:
-                _emit_tile(builder, x.dtype, operands, height, sides)
+                _emit_tile(builder, dtype, unpacked, height, sides)
             builder.branch(done)
         builder.position_at_end(done)
 
-    size = types.int64
-    return types.void(size, x, size, x, x, size, sums, size, types.bool, x, size), emit
+    return types.void(types.int64, operands), emit
 
 
 def _emit_tile(builder: Any, dtype: Any, operands: _Operands, height: int, sides: tuple[int, ...]) -> None:
@@ -97,19 +119,30 @@ def _emit_tile(builder: Any, dtype: Any, operands: _Operands, height: int, sides
             builder.store(builder.load(home(*place), align=4), register)
     rows = [at(operands.x, I64(row), operands.x_stride) for row in range(height)]
     with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(pair_of(dtype))) as (term, _):
-        columns = {}
-        for side in sides:
-            # Each side prefetches one half of the range.
-            fetched = builder.add(term, operands.depth) if side else term
-            emit_prefetch(builder, at(operands.ahead, fetched, builder.lshr(operands.pace, I64(1))))
-            columns[side] = _emit_columns(builder, dtype, at((operands.left, operands.right)[side], term, I64(LANES)))
+        if sides[0] == 0:
+            ahead = at(operands.ahead, term, operands.pace)
+            emit_prefetch(builder, ahead)
+            emit_prefetch(builder, builder.gep(ahead, [I64(LANES * pair_of(dtype))]))
+        strips = operands.left, operands.right
+        columns = {
+            side: _emit_columns(builder, dtype, at(strips[side], term, operands.strip_columns)) for side in sides
+        }
         for row, start in enumerate(rows):
             factor = _emit_factor(builder, dtype, builder.gep(start, [term]))
             for side in sides:
                 register = sums[row, side]
                 builder.store(_emit_dot(builder, dtype, builder.load(register), columns[side], factor), register)
+        latch = builder.block
+    _forbid_unrolling(builder.module, latch.terminator)
     for place, register in sums.items():
         builder.store(builder.load(register), home(*place), align=4)
+
+
+def _forbid_unrolling(module: Any, back_edge: Any) -> None:
+    """LLVM would gather an unrolled loop's prefetches into bursts, of which the CPU drops a part."""
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = (loop, module.add_metadata(["llvm.loop.unroll.disable"]))
+    back_edge.set_metadata("llvm.loop", loop)
 
 
 def _emit_columns(builder: Any, dtype: Any, pointer: Any) -> Any:

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from ekiden.worker.kernels.cpu.native.target import FMA, I1, I16, I32, I64, Lowering, call, inlined
+from ekiden.worker.kernels.cpu.native.target import FMA, I1, I16, I32, I64, Lowering, call
 from ekiden.worker.kernels.cpu.program import LANES
 
 Vector = Any
@@ -36,6 +36,10 @@ def emit_splat(builder: Any, scalar: Any) -> Any:
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fma.v{LANES}f32", FLOATS, a, b, c) if FMA else builder.fadd(builder.fmul(a, b), c)
+
+
+def constant(value: int | float) -> Any:
+    return (FLOATS if isinstance(value, float) else WORDS)([value] * LANES)
 
 
 def emit_first(builder: Any, count: Any) -> Any:
@@ -74,9 +78,8 @@ _define(operator.mul, {floats: "fmul", words: "mul"})
 _define(operator.truediv, {floats: "fdiv"})
 _define(operator.and_, {flags: "and_"})
 _define(operator.xor, {words: "xor"})
-_define(operator.lshift, {words: "shl"})
 _define(operator.rshift, {words: "lshr"})
-for _function, _symbol in ((operator.lt, "<"), (operator.gt, ">"), (operator.ge, ">="), (operator.eq, "==")):
+for _function, _symbol in ((operator.lt, "<"), (operator.gt, ">"), (operator.eq, "==")):
     _define(_function, {floats: "fcmp_ordered"}, _symbol)
 
 
@@ -113,13 +116,6 @@ def where(_: Any, condition: Any, a: Any, b: Any) -> Lowering:
 
 
 @intrinsic
-def reinterpret(_: Any, vector: Any) -> Lowering:
-    """The bits of floats as words, or of words as floats."""
-    result = words if vector == floats else floats
-    return result(vector), lambda _, builder, __, values: builder.bitcast(values[0], result.layout)
-
-
-@intrinsic
 def to_floats(_: Any, vector: Any) -> Lowering:
     return floats(words), lambda _, builder, __, values: builder.uitofp(values[0], FLOATS)
 
@@ -143,7 +139,7 @@ def count_true(_: Any, condition: Any) -> Lowering:
     return types.int64(flags), emit
 
 
-def _emit_max(builder: Any, a: Any, b: Any) -> Any:
+def emit_max(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", b, a), b, a)
 
 
@@ -152,7 +148,7 @@ def maximum(_: Any, a: Any, b: Any) -> Lowering:
     """A NaN in `a` is kept and a NaN in `b` is ignored."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _emit_max(builder, *_as_vectors(context, builder, floats, values, signature.args))
+        return emit_max(builder, *_as_vectors(context, builder, floats, values, signature.args))
 
     return floats(a, b), emit
 
@@ -171,21 +167,4 @@ def _reduction(combine: Any) -> Any:
 
 
 total = _reduction(ir.IRBuilder.fadd)
-greatest = _reduction(_emit_max)
-
-LOG2_E = 1.4426950408889634
-# Adding this leaves the nearest integer, with float32's exponent bias, in the low bits.
-_ROUNDER = 1.5 * 2**23 + 127
-
-
-@inlined
-def exp2(x: Vector) -> Vector:
-    """2 ** x for x below 127, to two units in the last place. Exactly 1 at 0, exactly 0 from -127 down, NaN at NaN."""
-    x = maximum(x, -127.0)
-    rounded = x + _ROUNDER
-    rest = x - (rounded - _ROUNDER)
-    power = fma(rest, 0.0013264727, 0.009671513)
-    power = fma(rest, power, 0.055507336)
-    power = fma(rest, power, 0.24022242)
-    power = fma(rest, power, 0.693147)
-    return fma(rest, power, 1.0) * reinterpret(reinterpret(rounded) << 23)
+greatest = _reduction(emit_max)
