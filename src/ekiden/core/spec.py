@@ -102,6 +102,10 @@ class _Config(Struct):
     quantization_config: dict[str, Any] | None = None
 
 
+class _RopeByLayerType(Struct):
+    full_attention: dict[str, Any]
+
+
 def parse_spec(values: Mapping[str, Any]) -> ModelSpec:
     """Read `config.json`, refusing by name whatever the decoder would otherwise get silently wrong."""
     try:
@@ -145,7 +149,8 @@ def parse_spec(values: Mapping[str, Any]) -> ModelSpec:
 
 def _parse_rope(config: _Config) -> Rope:
     parameters = config.rope_scaling or config.rope_parameters or {}
-    parameters = msgspec.convert(parameters.get("full_attention", parameters), dict[str, Any])
+    if any(isinstance(value, dict) for value in parameters.values()):
+        parameters = msgspec.convert(parameters, _RopeByLayerType).full_attention
     theta = msgspec.convert(parameters.get("rope_theta", config.rope_theta), float)
     kind = parameters.get("rope_type") or parameters.get("type") or "default"
     if kind not in ("default", "llama3"):

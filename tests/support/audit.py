@@ -1,0 +1,30 @@
+"""What must hold of an engine's pages between any two events."""
+
+from collections import Counter
+
+from ekiden.core.sequence import State
+
+
+def audit_pages(engine, other_holds=()):
+    scheduler, pool = engine._scheduler, engine.cache.pool
+    holders = [*scheduler.running, *scheduler._leaving]
+    holds = Counter([*(page for sequence in holders for page in sequence.pages), *other_holds])
+    assert pool.holders == [holds[page] for page in range(pool.size)], "a hold has no owner, or an owner no hold"
+    assert sorted([*holds, *pool._free, *pool._idle]) == list(range(pool.size)), "a page is lost, or in two states"
+
+    assert pool._pages == {block: page for page, block in pool._blocks.items()}
+    assert set(pool._idle) <= set(pool._blocks)
+    assert not set(pool._free) & set(pool._blocks)
+    indexed = [(parent, tokens) for parent, children in sorted(pool._children.items()) for tokens in children]
+    assert indexed == sorted(pool._pages)
+
+    for sequence in holders:
+        assert len(sequence.pages) * engine.cache.block_size >= sequence.scheduled >= sequence.computed
+        for page in sequence.pages[sequence.published :]:
+            assert holds[page] == 1 and page not in pool._blocks, "a page still to be written is not private"
+    assert all(sequence.in_flight for sequence in scheduler._leaving)
+    assert all(sequence.state is State.RUNNING for sequence in scheduler.running)
+    assert sorted([*scheduler._free_slots, *(sequence.slot for sequence in holders)]) == list(
+        range(scheduler._options.max_batch_size)
+    )
+    assert set(engine.cache._computing.values()) <= set(holders)
