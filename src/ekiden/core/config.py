@@ -22,6 +22,11 @@ class KvCacheConfig(Struct, frozen=True, kw_only=True):
     enable_partial_reuse: bool = True
 
 
+class CacheTransceiverConfig(Struct, frozen=True, kw_only=True):
+    backend: Literal["DEFAULT", "TCP"] = "DEFAULT"
+    kv_transfer_timeout_ms: Positive = 60000
+
+
 class Options(Struct, frozen=True, kw_only=True):
     # Read by the front.
     revision: str | None = None
@@ -40,6 +45,7 @@ class Options(Struct, frozen=True, kw_only=True):
     enable_chunked_prefill: bool = True
     disable_overlap_scheduler: bool = False
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
 
 
 # TensorRT-LLM's keys that tune internals which Ekiden does not have.
@@ -61,6 +67,7 @@ NOT_NEEDED = frozenset(
         "torch_compile_config",
         "trust_remote_code",
         "use_kv_cache_manager_v2",
+        "cache_transceiver_config.max_tokens_in_buffer",
         "kv_cache_config.enable_kv_pool_rebalance",
         "kv_cache_config.use_kv_cache_manager_v2",
     }
@@ -68,7 +75,6 @@ NOT_NEEDED = frozenset(
 
 # Keys of features that Ekiden lacks: the feature's name, and the values that leave it off.
 LACKING: dict[str, tuple[str, tuple[object, ...]]] = {
-    "cache_transceiver_config": ("disaggregated serving", ()),
     "enable_attention_dp": ("attention data parallelism", (False,)),
     "enable_lora": ("LoRA", (False,)),
     "lora_config": ("LoRA", ()),

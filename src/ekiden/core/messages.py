@@ -5,7 +5,8 @@ worker answers on stdout with lines of `Loading`, then one `Ready` or `Failed`. 
 removes the folder that holds its socket.
 
 Serving: a front connects a ZeroMQ DEALER to the worker's ROUTER and sends MessagePack lists of commands, `Hello`
-first. It gets one `WorkerInfo`, and then an `Update` after every step or other change.
+first. Each `Hello` is answered by a `WorkerInfo`; an `Update` follows every step or other change. When a connection
+ends, the worker drops its requests. Other workers use the same socket for `ekiden.core.handoff.messages`.
 """
 
 from typing import Literal
@@ -19,12 +20,32 @@ MAX_TOP_LOGPROBS = 20
 DEFAULT_PRIORITY = 0.5
 
 
+Role = Literal["context", "generation", "both"]
+
+
+class Peering(Struct, kw_only=True):
+    """How a worker that has peers can be reached, beside its private socket."""
+
+    host: str | None = None  # the address to listen on over TCP, at a port that `WorkerInfo` gives
+    key: str | None = None  # the cluster key, which then guards every TCP connection, made or taken
+
+
+class Share(Struct, frozen=True):
+    """This worker is number `index` of `count` that were launched to divide the machine between them."""
+
+    index: int = 0
+    count: int = 1
+
+
 class Launch(Struct):
     folder: str
     spec: ModelSpec
     options: Options
     socket_path: str
     log_level: int
+    role: Role = "both"
+    share: Share = Share()
+    peering: Peering | None = None
 
 
 class Loading(Struct, tag=True):
@@ -68,7 +89,20 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Hello(Struct, tag=True):
-    pass
+    follow_cache: bool = False  # whether to send `WorkerInfo.cached_blocks` and `Update.cache_changes`
+
+
+class Peer(Struct, frozen=True):
+    id: str  # new with every start of a worker
+    address: str  # ipc://... or tcp://host:port
+
+
+class FetchOrder(Struct, frozen=True):
+    """Take the whole blocks that are not cached here from a peer, which computes what it lacks."""
+
+    peer: Peer
+    max_tokens: int | None = None  # take none past this position
+    max_local_tokens: int = 0  # take none if no more than this many tokens are uncached
 
 
 class Submit(Struct, tag=True):
@@ -80,6 +114,7 @@ class Submit(Struct, tag=True):
     sampling: Sampling
     priority: float = DEFAULT_PRIORITY  # from 0 to 1; higher runs first
     cache_salt: str = ""
+    fetch: FetchOrder | None = None
 
 
 class Cancel(Struct, tag=True):
@@ -88,7 +123,13 @@ class Cancel(Struct, tag=True):
     id: int
 
 
-Command = Hello | Submit | Cancel
+class PeerLost(Struct, tag=True):
+    """The front has given up on this worker, so fetches from it need not wait for their deadlines."""
+
+    id: str
+
+
+Command = Hello | Submit | Cancel | PeerLost
 
 
 class Stats(Struct, array_like=True):
@@ -101,6 +142,8 @@ class Stats(Struct, array_like=True):
     preemptions: int = 0
     steps: int = 0
     overlapped_steps: int = 0
+    fetched_tokens: int = 0
+    missed_fetches: int = 0  # that ended with the reader computing instead
 
 
 class WorkerInfo(Struct, tag=True, kw_only=True):
@@ -117,6 +160,18 @@ class WorkerInfo(Struct, tag=True, kw_only=True):
     max_seq_len: int  # the context length, cut to what the pool holds; prompt and output together
     max_prompt_len: int  # `max_seq_len`, cut to one step's tokens if chunked prefill is off
     stats: Stats
+    role: Role = "both"
+    tcp_port: int = 0  # 0 if it does not listen over TCP
+    cached_blocks: list[int] = []  # by `ekiden.core.pages.block_keys`
+    cache_version: int = 0
+
+
+class CacheChanges(Struct, array_like=True):
+    """What turns the cached blocks of version `version - 1` into those of `version`. The two lists are disjoint."""
+
+    version: int
+    stored: list[int]
+    removed: list[int]
 
 
 class Scored(Struct, array_like=True):
@@ -143,9 +198,10 @@ class Started(Struct, array_like=True):
     cached_tokens: int
     queue_ms: float
     prefill_ms: float
+    transfer_ms: float = 0.0  # the part of a fetch that did not overlap the peer's prefill
 
 
-class Update(Struct, tag=True, array_like=True):
+class Update(Struct, tag=True, omit_defaults=True):
     """What one step did for one front's requests, to be read in the order of the fields."""
 
     stats: Stats
@@ -155,6 +211,7 @@ class Update(Struct, tag=True, array_like=True):
     tokens: list[int] = []  # tokens[i] belongs to request ids[i]
     scores: dict[int, Scored] = {}  # by index into `tokens`, for requests that asked for logprobs
     finished: list[Finished] = []
+    cache_changes: CacheChanges | None = None
 
 
 Reply = WorkerInfo | Update

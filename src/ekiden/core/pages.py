@@ -4,8 +4,10 @@ A page is in exactly one state: free, held (by one or more sequences), or idle (
 oldest first). A published page's tokens never change.
 """
 
+from array import array
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Sequence
 from hashlib import blake2b, sha256
 from typing import NamedTuple
 
@@ -19,12 +21,30 @@ class Block(NamedTuple):
     tokens: bytes
 
     def digest(self) -> bytes:
-        return sha256(self.parent + self.tokens).digest()
+        return chain_digest(*self)
+
+
+def chain_digest(parent: bytes, tokens: bytes) -> bytes:
+    return sha256(parent + tokens).digest()
 
 
 def root_digest(cache_salt: str) -> bytes:
     # Another function than the blocks', so that no salt can pose as a history.
     return blake2b(cache_salt.encode(), digest_size=32).digest()
+
+
+def short_key(digest: bytes) -> int:
+    """A block's name for routing, where a collision costs only a poor choice."""
+    return int.from_bytes(digest[:8])
+
+
+def block_keys(tokens: Sequence[int], cache_salt: str, block_size: int) -> list[int]:
+    """The short key of each whole block."""
+    raw, size, digest, keys = array("i", tokens).tobytes(), block_size * TOKEN_BYTES, root_digest(cache_salt), []
+    for end in range(size, len(raw) + 1, size):
+        digest = chain_digest(digest, raw[end - size : end])
+        keys.append(short_key(digest))
+    return keys
 
 
 class PagePool:

@@ -1,0 +1,1 @@
+"""Moving KV pages between workers: the reader pulls, then checks. docs/disaggregation.md has the rules."""
