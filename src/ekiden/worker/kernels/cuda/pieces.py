@@ -78,4 +78,5 @@ def _pieces(batch: Batch, first_rows: Ints, counts: Ints, size: int) -> Ints:
     end_tiles = (positions + counts + (KEY_TILE.value - 1)) // KEY_TILE.value
     pieces[:, _ROW], pieces[:, _TOKENS], pieces[:, _POSITION] = first_rows, counts, positions
     pieces[:, _SLOT], pieces[:, _END_TILE], pieces[:, _PART] = batch.slots[first_rows], end_tiles, -1
-    return pieces.take((-end_tiles).argsort(kind="stable"), axis=0)
+    ordered: Ints = pieces[(-end_tiles).argsort(kind="stable")]
+    return ordered
