@@ -100,7 +100,9 @@ class CpuBackend(Backend[Packed]):
         rows, spans = len(batch.tokens), batch.starts
         self._tokens[:rows], self._positions[:rows], self._slots[:rows] = batch[:3]
         if rows >= len(spans):  # Some sequence has several rows.
-            spans = np.union1d(spans, np.flatnonzero(batch.positions % self._span_rows == 0))
+            begins = np.append(batch.positions % self._span_rows == 0, True)
+            begins[batch.starts] = True
+            spans = np.flatnonzero(begins).astype(np.int32)
         self._spans[: len(spans)] = spans
         self._team.run(self._step, rows, len(spans) - 1)
 
