@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from ekiden.core.errors import EkidenError
 
-WARM_UP_REQUESTS = 4
+WARM_UP_REQUESTS = 2
 WARM_UP_OUTPUT_LEN = 8
 
 
