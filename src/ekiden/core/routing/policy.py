@@ -1,0 +1,73 @@
+"""Choosing one worker among several. Every type of router is a set of weights for one cost."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ekiden.core.cluster_config import RouterConfig
+from ekiden.core.messages import Peer, Stats, WorkerInfo
+
+MAX_CONVERSATIONS = 100_000
+# What a request costs even if all its prompt is cached. Without it, a worker with a popular prefix would draw all.
+BASE_TOKENS = 256
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    """A live worker, and the load that this front has put on it."""
+
+    id: str
+    peer: Peer
+    info: WorkerInfo
+    stats: Stats
+    requests: int = 0
+    tokens: int = 0  # that those requests were submitted with
+    queued_tokens: int = 0  # the part of them that it has yet to compute
+
+
+class Weights(NamedTuple):
+    uncached: float = 0.0
+    queued: float = 0.0
+    requests: float = 0.0
+    tokens: float = 0.0
+
+
+PRESETS = {
+    "round_robin": Weights(),
+    "load_balancing": Weights(requests=1.0),
+    "kv_cache_aware": Weights(uncached=1.0, queued=1.0, requests=1.0),
+    "conversation": Weights(uncached=1.0, requests=1 / 16),
+}
+
+
+class Policy:
+    def __init__(self, config: RouterConfig) -> None:
+        weights = PRESETS[config.type]
+        self._weights = weights._replace(requests=0.0, tokens=weights.requests) if config.use_tokens else weights
+        self._sticky = config.type == "conversation"
+        self._homes: OrderedDict[str, str] = OrderedDict()  # a worker's id by conversation, least recent first
+
+    def choose(
+        self, candidates: Sequence[Member], length: int, cached: Mapping[str, int], conversation: str | None
+    ) -> Member:
+        """Among equals the first candidate wins."""
+        if not self._sticky or conversation is None:
+            return self._cheapest(candidates, length, cached)
+        home = self._homes.pop(conversation, None)
+        chosen = next((one for one in candidates if one.id == home), None) or self._cheapest(candidates, length, cached)
+        self._homes[conversation] = chosen.id
+        if len(self._homes) > MAX_CONVERSATIONS:
+            self._homes.popitem(last=False)
+        return chosen
+
+    def _cheapest(self, candidates: Sequence[Member], length: int, cached: Mapping[str, int]) -> Member:
+        """The cost is the tokens to compute before this request's first token, times the load that shares the wait."""
+        uncached, queued, requests, tokens = self._weights
+        found = cached.get
+        costs = [
+            (BASE_TOKENS + uncached * (length - found(one.id, 0)) + queued * one.queued_tokens)
+            * (1.0 + requests * one.requests + tokens * one.tokens)
+            for one in candidates
+        ]
+        return candidates[costs.index(min(costs))]
