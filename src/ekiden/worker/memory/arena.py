@@ -1,7 +1,10 @@
 """The one allocation that holds every KV page."""
 
+import logging
 import math
 import mmap
+import os
+import weakref
 from contextlib import suppress
 
 import torch
@@ -9,6 +12,9 @@ import torch
 from ekiden.core.config import KvCacheConfig
 from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.ops import Setup
+from ekiden.worker.memory import cuda_memory
+
+logger = logging.getLogger(__name__)
 
 # The prefix cache fills whatever it is given, and host memory is shared with everything else on the machine.
 HOST_MEMORY_SHARE = 0.5
@@ -16,7 +22,40 @@ HOST_MEMORY_SHARE = 0.5
 MAX_PAGES = 2**20
 
 
+class SharedArena:
+    """An arena, and a descriptor by which another process can map it, where the system has such a thing."""
+
+    def __init__(self, tensor: torch.Tensor, descriptor: int | None) -> None:
+        self.tensor, self.descriptor = tensor, descriptor
+        self.pages, self.page_bytes = len(tensor), tensor[0].nbytes
+        if descriptor is not None:
+            weakref.finalize(self, os.close, descriptor)
+
+
 def allocate_arena(setup: Setup, config: KvCacheConfig, free_bytes: int) -> torch.Tensor:
+    shape = _fit_shape(setup, config, free_bytes)
+    if setup.device.type == "cuda":
+        return torch.empty(shape, dtype=setup.dtype, device=setup.device)
+    return _map_host(-1, math.prod(shape) * setup.dtype.itemsize, mmap.MAP_PRIVATE).view(setup.dtype).view(shape)
+
+
+def share_arena(setup: Setup, config: KvCacheConfig, free_bytes: int) -> SharedArena:
+    """For a worker that has peers. Others do better without: shared host memory seldom gets huge pages."""
+    shape = _fit_shape(setup, config, free_bytes)
+    size = math.prod(shape) * setup.dtype.itemsize
+    try:
+        memory, descriptor = cuda_memory.create(size, setup.device) if setup.device.type == "cuda" else _create(size)
+    except MemoryError:
+        raise StartupError(
+            f"too little memory on {setup.device} for a KV cache of {size:,} bytes; lower free_gpu_memory_fraction"
+        ) from None
+    except (OSError, ImportError) as error:
+        logger.warning("the KV cache cannot be shared, so peers on this host will read it over TCP: %s", str(error))
+        return SharedArena(allocate_arena(setup, config, free_bytes), None)
+    return SharedArena(memory.view(setup.dtype).view(shape), descriptor)
+
+
+def _fit_shape(setup: Setup, config: KvCacheConfig, free_bytes: int) -> tuple[int, ...]:
     spec, block_size = setup.spec, setup.tokens_per_block
     page_shape = (spec.layers, 2, spec.kv_heads, block_size * spec.head_dim)
     page_bytes = math.prod(page_shape) * setup.dtype.itemsize
@@ -30,9 +69,23 @@ def allocate_arena(setup: Setup, config: KvCacheConfig, free_bytes: int) -> torc
     if config.max_tokens is not None and config.max_tokens < block_size:
         raise StartupError(f"kv_cache_config.max_tokens is {config.max_tokens}, less than one block of {block_size}")
     pages = min(budget // page_bytes, config.max_tokens // block_size if config.max_tokens else MAX_PAGES)
-    if on_gpu:
-        return torch.empty(pages, *page_shape, dtype=setup.dtype, device=setup.device)
-    memory = mmap.mmap(-1, pages * page_bytes, flags=mmap.MAP_PRIVATE)
+    return (pages, *page_shape)
+
+
+def _create(size: int) -> tuple[torch.Tensor, int]:
+    if not hasattr(os, "memfd_create"):
+        raise OSError("this system has no memfd")
+    descriptor = os.memfd_create("ekiden-arena")
+    try:
+        os.ftruncate(descriptor, size)
+        return _map_host(descriptor, size, mmap.MAP_SHARED), descriptor
+    except OSError:
+        os.close(descriptor)
+        raise
+
+
+def _map_host(descriptor: int, size: int, flags: int) -> torch.Tensor:
+    memory = mmap.mmap(descriptor, size, flags=flags)
     with suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=setup.dtype).view(pages, *page_shape)
+    return torch.frombuffer(memory, dtype=torch.uint8)

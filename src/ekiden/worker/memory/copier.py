@@ -1,0 +1,115 @@
+"""Pulls peers' pages into this worker's arena."""
+
+import logging
+from collections import Counter
+from collections.abc import Hashable
+from threading import Lock
+
+import msgspec
+
+from ekiden.worker.memory.arena import SharedArena
+from ekiden.worker.memory.bell import Bell
+from ekiden.worker.memory.lane import Lane, Read
+from ekiden.worker.memory.movers import Pairs
+from ekiden.worker.memory.wire import Source
+
+logger = logging.getLogger(__name__)
+
+
+class Copier:
+    """For one thread, which no method but `close` ever blocks. Each owner is read by a thread of its own.
+
+    A read either fails or brings bytes that the owner's live arena held. Copies are not ordered with anyone's steps:
+    the owner's pages must be fully written, and no step in flight may touch ours.
+    """
+
+    def __init__(self, arena: SharedArena, tcp_only: bool) -> None:
+        self.bytes_by_transport: Counter[str] = Counter()  # "shared" and "tcp", of the reads reported as good
+        self._arena = arena
+        self._may_map = not tcp_only and arena.descriptor is not None
+        if self._may_map and arena.tensor.is_cuda:
+            from ekiden.worker.memory.scatter import compile_scatter  # a CPU worker need not have Triton
+
+            compile_scatter(arena.page_bytes, arena.tensor.device)
+        self._lanes: dict[Lane, tuple[str, bytes]] = {}  # each with its owner's id and source
+        self._unreported: dict[Read, Lane | None] = {}
+        self._lock = Lock()  # keeps the bell ringing exactly while reads are done
+        self._done: list[Read] = []
+        self._bell = Bell()
+
+    def read(self, ticket: Hashable, owner_id: str, host: str, source: bytes, pairs: list[tuple[int, int]]) -> None:
+        """Queue a copy of (their page, our page) pairs. Reads may share a ticket; each is reported."""
+        read = Read(ticket, list(pairs))
+        try:
+            self._unreported[read] = self._assign(read, owner_id, host, source)
+        except (ValueError, msgspec.DecodeError, OSError, RuntimeError) as error:
+            logger.warning("cannot read KV pages from worker %s: %s", owner_id, str(error))
+            self._unreported[read] = None
+            self._report(read)
+
+    def abort(self, ticket: Hashable) -> None:
+        """The read is still reported, as failed. Its pages are not ours to reuse until then."""
+        for read, lane in self._unreported.items():
+            if lane and read.ticket == ticket:
+                lane.abort(read)
+
+    def finished(self) -> list[tuple[Hashable, bool]]:
+        """The reads of which no more bytes can land, each once, with whether all of them did."""
+        with self._lock:
+            done, self._done = self._done, []
+            if done:
+                self._bell.clear()
+        results = []
+        for read in done:
+            del self._unreported[read]
+            transport = None if read.aborted else read.transport
+            if transport:
+                self.bytes_by_transport[transport] += len(read.pairs) * self._arena.page_bytes
+            results.append((read.ticket, transport is not None))
+        return results
+
+    def fileno(self) -> int:
+        """Readable while `finished` has something."""
+        return self._bell.fileno()
+
+    def forget(self, owner_id: str) -> None:
+        """Fail the owner's unfinished reads, and drop its mapping or connection."""
+        for lane, (lane_owner_id, _) in self._lanes.items():
+            if lane_owner_id == owner_id:
+                lane.end()
+
+    def close(self) -> None:
+        """Returns when no byte can land any more."""
+        for lane in self._lanes:
+            lane.end()
+        for lane in self._lanes:
+            lane.thread.join()
+        self._lanes.clear()
+        self.finished()
+        self._bell.close()
+
+    def _assign(self, read: Read, owner_id: str, host: str, blob: bytes) -> Lane:
+        source = msgspec.msgpack.decode(blob, type=Source)
+        self._check(source, read.pairs)
+        for lane, owner in self._lanes.items():
+            if owner == (owner_id, blob) and lane.take(read):
+                return lane
+        self._lanes = {lane: owner for lane, owner in self._lanes.items() if lane.thread.is_alive()}
+        lane = Lane(self._arena, host, source, self._may_map, self._report)
+        lane.take(read)
+        lane.thread.start()
+        self._lanes[lane] = (owner_id, blob)
+        return lane
+
+    def _check(self, source: Source, pairs: Pairs) -> None:
+        if source.page_bytes != self._arena.page_bytes:
+            raise ValueError(f"its pages take {source.page_bytes} bytes and ours {self._arena.page_bytes}")
+        their_pages, our_pages = source.pages, self._arena.pages
+        if not all(0 <= theirs < their_pages and 0 <= ours < our_pages for theirs, ours in pairs):
+            raise ValueError("a page is out of range")
+
+    def _report(self, read: Read) -> None:
+        with self._lock:
+            if not self._done:
+                self._bell.ring()
+            self._done.append(read)

@@ -1,0 +1,136 @@
+"""What passes between an exporter and a copier.
+
+Every connection opens with a handshake in which each side proves that it knows the exporter's secret. Over a Unix
+socket the exporter then sends its arena's descriptor, and nothing more. Over TCP the copier sends requests, each a
+fixed-size list of pages, and the exporter answers with their bytes in frames whose sizes both sides can work out.
+When guarded, every frame ends in an HMAC under a key of that connection and direction. Pages are not encrypted.
+"""
+
+import hmac
+import secrets
+import socket
+import struct
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Literal, TypeVar
+
+from msgspec import Struct
+
+T = TypeVar("T")
+
+HANDSHAKE_SEC = 10.0
+FRAME_SEC = 60.0
+# Large enough that calls cost little, and small enough to stage.
+FRAME_BYTES = 8 << 20
+# A frame of this many pages stays within the system's limit of buffers in one call.
+REQUEST_PAGES = 512
+NO_PAGE = -1
+REQUEST = struct.Struct(f"<{REQUEST_PAGES}i")
+TOKEN_BYTES = 32  # of a secret, a nonce, a proof or a tag
+
+
+class Source(Struct, frozen=True):
+    """All that a reader needs, but for the name by which it reaches the owner's host."""
+
+    secret: bytes
+    guarded: bool
+    tcp_port: int
+    socket_path: str | None
+    device_type: str
+    pages: int
+    page_bytes: int
+
+
+def batches(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def frame_pages(page_bytes: int) -> int:
+    return max(1, min(FRAME_BYTES // page_bytes, REQUEST_PAGES))
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Wake whichever thread is blocked on the connection. Closing it is left to that thread."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+class Channel:
+    """Frames over a connection whose other end has proved itself. Any failure is an OSError, and final."""
+
+    def __init__(self, connection: socket.socket, source: Source, side: Literal["owner", "reader"]) -> None:
+        self.connection = connection
+        self._send_key = self._receive_key = b""
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._limit_waits(HANDSHAKE_SEC)
+        ours = secrets.token_bytes(TOKEN_BYTES)
+        theirs = self._swap(ours)
+        # Naming the side keeps a proof or a frame from being reflected to its sender.
+        outward = side.encode() + ours + theirs
+        inward = (b"reader" if side == "owner" else b"owner") + theirs + ours
+        proof = self._swap(hmac.digest(source.secret, b"proof" + outward, "sha256"))
+        if not hmac.compare_digest(proof, hmac.digest(source.secret, b"proof" + inward, "sha256")):
+            raise ConnectionError("the other end does not know the secret")
+        if source.guarded:
+            self._send_key = hmac.digest(source.secret, b"key" + outward, "sha256")
+            self._receive_key = hmac.digest(source.secret, b"key" + inward, "sha256")
+        self._frames_sent = self._frames_received = 0
+        self._limit_waits(FRAME_SEC)
+
+    def send(self, buffers: list[memoryview]) -> None:
+        self._move(buffers, self.connection.sendmsg)
+        if self._send_key:
+            # Hashed after sending, while the other end hashes too.
+            self._move([memoryview(_tag(self._send_key, self._frames_sent, buffers))], self.connection.sendmsg)
+            self._frames_sent += 1
+
+    def receive(self, buffers: list[memoryview]) -> None:
+        self._move(buffers, self._receive_some)
+        if self._receive_key:
+            expected, tag = _tag(self._receive_key, self._frames_received, buffers), bytearray(TOKEN_BYTES)
+            self._move([memoryview(tag)], self._receive_some)
+            if not hmac.compare_digest(tag, expected):
+                raise ConnectionError("a frame was altered on its way")
+            self._frames_received += 1
+
+    def _swap(self, ours: bytes) -> bytes:
+        theirs = bytearray(len(ours))
+        self.send([memoryview(ours)])
+        self.receive([memoryview(theirs)])
+        return bytes(theirs)
+
+    def _limit_waits(self, limit_sec: float) -> None:
+        # Python's own timeouts make a socket non-blocking, and a frame would then take the GIL once a packet.
+        self._limit_sec = limit_sec
+        self.connection.setblocking(True)
+        timeval = struct.pack("ll", *divmod(int(limit_sec * 1e6), 10**6))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self.connection.setsockopt(socket.SOL_SOCKET, option, timeval)
+
+    def _receive_some(self, buffers: list[memoryview]) -> int:
+        return self.connection.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
+
+    def _move(self, buffers: list[memoryview], move_some: Callable[[list[memoryview]], int]) -> None:
+        deadline_sec, left = time.monotonic() + self._limit_sec, list(buffers)
+        while left:
+            if time.monotonic() > deadline_sec:
+                raise TimeoutError("the other end stalled")
+            try:
+                moved = move_some(left)
+            except BlockingIOError:
+                raise TimeoutError("the other end stalled") from None
+            if not moved:
+                raise ConnectionError("the connection was closed")
+            while left and moved >= len(left[0]):
+                moved -= len(left.pop(0))
+            if moved:
+                left[0] = left[0][moved:]
+
+
+def _tag(key: bytes, frame_number: int, buffers: list[memoryview]) -> bytes:
+    mac = hmac.new(key, frame_number.to_bytes(8), "sha256")
+    for buffer in buffers:
+        mac.update(buffer)
+    return mac.digest()
