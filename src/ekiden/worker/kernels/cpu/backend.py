@@ -18,6 +18,7 @@ from ekiden.worker.kernels.ops import DRAW, Backend, Batch, Cache, Ints, QkNorm,
 _TASK_ROWS = 4
 # A block of a matmul's input stays in the L2 cache while the weights stream by.
 _BLOCK_BYTES = 384 << 10
+_MIN_BLOCK_ROWS = 64
 # About how many query heads, over all rows of a span, share one reading of the keys and values.
 _SPAN_LINES = 96
 
@@ -28,8 +29,8 @@ class CpuBackend(Backend[Packed]):
         spec = setup.spec
         self._memory = HugePages()
         # Programs hold bare addresses, so whatever they point to is kept here.
-        self._kept: list[Tensor] = []
-        self._entries: list[bytes | tuple[Tensor, Packed, Tensor]] = []
+        self._kept: list[Tensor | Packed] = []
+        self._recorded: list[tuple[program.Op, int, int]] = []  # with its rows in a block and its parts
 
         capacity = max(setup.max_rows, setup.max_sequences, self.max_logit_rows) + 1
         self._tokens, self._positions, self._slots, self._spans, self._chosen = np.empty((5, capacity), np.int32)
@@ -37,7 +38,7 @@ class CpuBackend(Backend[Packed]):
         self._chosen_address, self._draws_address = self._chosen.ctypes.data, self._draws.ctypes.data
 
         group = spec.heads // spec.kv_heads
-        self._span_rows = 1 << max(_SPAN_LINES // group, 1).bit_length() - 1
+        self._span_rows = _power_of_two(max(_SPAN_LINES // group, 1))
         lines = self._span_rows * group
         self._queries = torch.empty(setup.threads, lines, spec.head_dim, dtype=setup.dtype)
         self._states = torch.empty(setup.threads, lines, spec.head_dim + program.STATE_EXTRA, dtype=torch.float32)
@@ -59,42 +60,41 @@ class CpuBackend(Backend[Packed]):
         return pack(weight, bias, gated, self._memory)
 
     def record(self, forward: Callable[[], None], cache: Cache) -> None:
-        self._cache, self._entries, self._kept = cache, [], []
+        self._cache, self._recorded, self._kept = cache, [], []
         forward()
-        # Backwards, so that each matmul can name the matrix after its own.
-        entries, following = [], None
-        for entry in reversed(self._entries):
-            if isinstance(entry, tuple):
-                x, matrix, out = entry
-                entries.append(self._encode_matmul(x, matrix, following or matrix, out.data_ptr(), 0))
-                following = matrix
-            else:
-                entries.append(entry)
+        # Backwards, so that each entry can name the matrix after it.
+        entries, next_matrix = [], (0, 0, 0)
+        for op, block_rows, parts in reversed(self._recorded):
+            entries.append(encode(op, block_rows, parts, next_matrix))
+            if isinstance(op, program.Matmul):
+                next_matrix = op.strips, op.depth, parts
         self._step = Program(*reversed(entries))
 
     def embed(self, table: Packed, out: Tensor) -> None:
         inputs = self._tokens.ctypes.data, self._slots.ctypes.data, self._keep(self._cache.last_tokens)
         op = program.Embed(self._keep(table.strips), *inputs, self._keep(out), table.depth)
-        self._entries.append(encode(op, _TASK_ROWS))
+        self._recorded.append((op, _TASK_ROWS, 1))
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, out: Tensor) -> None:
         keep, eps = self._keep, self.setup.spec.norm_eps
         op = program.AddNorm(keep(residual), keep(delta), keep(weight), keep(out), len(weight), eps)
-        self._entries.append(encode(op, _TASK_ROWS))
+        self._recorded.append((op, _TASK_ROWS, 1))
 
     def matmul(self, x: Tensor, matrix: Packed, out: Tensor) -> None:
-        self._entries.append((x, matrix, out))
+        self._kept += x, matrix
+        block_rows = _power_of_two(max(_BLOCK_BYTES // x[0].nbytes, _MIN_BLOCK_ROWS))
+        self._recorded.append((_matmul(x, matrix, self._keep(out), 0), block_rows, matrix.panels))
 
     def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: int) -> None:
         keep, eps = self._keep, self.setup.spec.norm_eps
         query, key = norm or (None, None)
         op = program.RopeWrite(self._heads(qkv, layer), keep(rotations), keep(query), keep(key), eps)
-        self._entries.append(encode(op, _TASK_ROWS))
+        self._recorded.append((op, _TASK_ROWS, 1))
 
     def attention(self, qkv: Tensor, layer: int, out: Tensor) -> None:
         scratch = self._queries.data_ptr(), self._states.data_ptr(), self._queries.shape[1]
         op = program.Attention(self._heads(qkv, layer), self._spans.ctypes.data, self._keep(out), *scratch)
-        self._entries.append(encode(op, block_rows=0, parts=self.setup.spec.kv_heads))
+        self._recorded.append((op, program.BY_SPAN, self.setup.spec.kv_heads))
 
     def replay(self, batch: Batch) -> None:
         rows, spans = len(batch.tokens), batch.starts
@@ -110,9 +110,8 @@ class CpuBackend(Backend[Packed]):
         logits = self._logits[len(rows)]
         self._chosen[: len(rows)] = rows
         gather = program.Gather(hidden.data_ptr(), self._chosen_address, self._gathered.data_ptr(), head.depth)
-        self._head_program.rewrite(
-            encode(gather, self.max_logit_rows), self._encode_matmul(self._gathered, head, head, 0, logits.data_ptr())
-        )
+        product = _matmul(self._gathered, head, 0, logits.data_ptr())
+        self._head_program.rewrite(encode(gather, _TASK_ROWS), encode(product, self.max_logit_rows, head.panels))
         self._team.run(self._head_program, len(rows))
         return logits
 
@@ -161,13 +160,16 @@ class CpuBackend(Backend[Packed]):
             key_columns=min(self.setup.tokens_per_block, program.PANEL),
         )
 
-    def _encode_matmul(self, x: Tensor, matrix: Packed, following: Packed, out: int, unrounded_out: int) -> bytes:
-        bias = 0 if matrix.bias is None else matrix.bias.data_ptr()
-        operands = x.data_ptr(), matrix.strips.data_ptr(), bias, out, unrounded_out
-        ahead = following.strips.data_ptr(), following.depth, following.panels
-        op = program.Matmul(*operands, matrix.depth, matrix.width, matrix.gated, *ahead)
-        fitting_rows = _BLOCK_BYTES // (matrix.depth * self.setup.dtype.itemsize)
-        return encode(op, block_rows=1 << max(fitting_rows, 64).bit_length() - 1, parts=matrix.panels)
+
+def _matmul(x: Tensor, matrix: Packed, out: int, unrounded_out: int) -> program.Matmul:
+    bias = 0 if matrix.bias is None else matrix.bias.data_ptr()
+    strips = matrix.strips.data_ptr()
+    return program.Matmul(x.data_ptr(), strips, bias, out, unrounded_out, matrix.depth, matrix.width, matrix.gated)
+
+
+def _power_of_two(limit: int) -> int:
+    """The greatest that is at most `limit`."""
+    return 1 << (limit.bit_length() - 1)
 
 
 def _describe(logits: Tensor) -> tuple[int, int, int]:

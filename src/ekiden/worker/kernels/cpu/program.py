@@ -15,6 +15,7 @@ LANES = 16
 # The columns of a tile, and of a strip of weights or keys: one stream from memory is faster than two.
 PANEL = 2 * LANES
 ENTRY_BYTES = 192
+BY_SPAN = 0  # The blocks are the step's spans.
 
 Values = Annotated[Any, "values"]  # in the model's dtype
 Floats = Annotated[Any, "float32"]
@@ -26,8 +27,12 @@ class Header(NamedTuple):
     """An op is cut into tasks: `parts` of them for each block of rows."""
 
     kind: int
-    block_rows: int  # 0 if the blocks are the step's spans
+    block_rows: int  # or `BY_SPAN`
     parts: int
+    # The next matrix that the program will need, to be prefetched.
+    next_strips: Values
+    next_depth: int
+    next_panels: int
 
 
 class Embed(NamedTuple):
@@ -64,10 +69,6 @@ class Matmul(NamedTuple):
     depth: int
     width: int
     gated: int
-    # The matrix that the program needs next, to be prefetched.
-    next_strips: Values
-    next_depth: int
-    next_panels: int
 
 
 class Heads(NamedTuple):
@@ -136,8 +137,8 @@ STATE_EXTRA = 3 * LANES
 
 # The team's shared words, as indices of int64. Those that different threads write lie 128 bytes apart.
 TEAM_STRIDE = 16
-PHASE, SLEEPERS, UNFINISHED, JOB, MUTEX, CONDITION, QUEUES = range(0, 7 * TEAM_STRIDE, TEAM_STRIDE)
-ENTRY, ROWS, SPANS, MEMBERS, CLOSED = range(JOB, JOB + 5)
+JOB, UNFINISHED, MUTEX, CONDITION, QUEUES = range(0, 5 * TEAM_STRIDE, TEAM_STRIDE)
+PHASE, ENTRY, ROWS, SPANS, MEMBERS, SLEEPERS, CLOSED = range(JOB, JOB + 7)
 
 
 def _codes(record: Any) -> str:
@@ -153,8 +154,8 @@ def _layout(record: Any) -> struct.Struct:
 _ENCODINGS = {record: (kind, _layout(record)) for kind, record in enumerate(OPS, 1)}
 
 
-def encode(op: Op, block_rows: int, parts: int = 1) -> bytes:
+def encode(op: Op, block_rows: int, parts: int = 1, next_matrix: tuple[int, int, int] = (0, 0, 0)) -> bytes:
     """One entry of a program."""
     kind, layout = _ENCODINGS[type(op)]
     fields = (*op[0], *op[1:]) if isinstance(op[0], Heads) else op
-    return layout.pack(kind, block_rows, parts, *fields)
+    return layout.pack(kind, block_rows, parts, *next_matrix, *fields)

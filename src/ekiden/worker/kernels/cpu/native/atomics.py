@@ -1,4 +1,4 @@
-"""Atomic operations on int64, all sequentially consistent, and the ways for a thread to wait."""
+"""Atomic operations on int64, and the ways for a thread to wait."""
 
 from typing import Any
 
@@ -19,8 +19,10 @@ def atomic_load(_: Any, word: Any) -> Lowering:
 
 @intrinsic
 def atomic_store(_: Any, word: Any, value: Any) -> Lowering:
+    """Ordered after what came before it, but not waited for."""
+
     def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
-        builder.store_atomic(values[1], values[0], "seq_cst", 8)
+        builder.store_atomic(values[1], values[0], "release", 8)
 
     return types.void(WORD, types.int64), emit
 

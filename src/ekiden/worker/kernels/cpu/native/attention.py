@@ -22,7 +22,7 @@ from ekiden.worker.kernels.cpu.native.pages import (
 from ekiden.worker.kernels.cpu.native.pointers import Pointer, load, on_stack, pair, store
 from ekiden.worker.kernels.cpu.native.target import TILE_ROWS, inlined, kernel
 from ekiden.worker.kernels.cpu.native.task import Task
-from ekiden.worker.kernels.cpu.native.tile import Factors, Prefetch, multiply
+from ekiden.worker.kernels.cpu.native.tile import Factors, multiply, streaming
 from ekiden.worker.kernels.cpu.native.vectors import Vector, bitmask, first, fma, greatest, maximum, splat, total, where
 from ekiden.worker.kernels.cpu.program import LANES, PANEL, STATE_EXTRA, Attention, Heads
 
@@ -87,7 +87,7 @@ def attention(op: Attention, task: Task) -> None:
 def _segment(op: Attention, span: int, head: int, start: int) -> Segment:
     last_row = op.spans[span + 1] - 1
     size = min(SEGMENT, op.layer.positions[last_row] + 1 - start)
-    return Segment(np.int64(op.layer.slots[last_row]), head, start, size)
+    return Segment(op.layer.slots[last_row], head, start, size)
 
 
 @inlined
@@ -122,9 +122,9 @@ def _score(layer: Heads, tile: _Tile, queries: Pointer, scores: Pointer) -> None
             right = left + LANES * pair(left)
         else:  # The next page exists only if it is needed.
             right = in_page(layer, slot, head, start + key + LANES) if key + LANES < tile.keys else left
-        ahead = Prefetch(left, 0)
+        ahead = streaming(left, 0)
         if tile.prefetches:
-            ahead = Prefetch(in_reading_order(layer, tile.segment, tile.following, key + _LEAD), PANEL)
+            ahead = streaming(in_reading_order(layer, tile.segment, tile.following, key + _LEAD), PANEL)
         factors = Factors(left, right, layer.key_columns, layer.head_dim)
         multiply(tile.height, queries, layer.head_dim, factors, ahead, scores + key, SEGMENT, False)
 
@@ -170,10 +170,10 @@ def _mix(layer: Heads, tile: _Tile, weights: Pointer, states: Pointer) -> None:
             left = values + dim * pair(values)
             # An odd vector of dims is taken twice; the copy lands in the state's spare vector.
             right = left + LANES * pair(values) if dim + LANES < layer.head_dim else left
-            ahead = Prefetch(left, 0)
+            ahead = streaming(left, 0)
             if tile.prefetches:
                 read = padded_size(tile.segment) + key + dim * depth // layer.head_dim
-                ahead = Prefetch(in_reading_order(layer, tile.segment, tile.following, read + _LEAD), PANEL)
+                ahead = streaming(in_reading_order(layer, tile.segment, tile.following, read + _LEAD), PANEL)
             factors = Factors(left, right, layer.head_dim, depth)
             multiply(tile.height, weights + key, SEGMENT, factors, ahead, states + dim, state_size, True)
 

@@ -14,7 +14,7 @@ from ekiden.worker.kernels.cpu.native.pointers import (
 )
 from ekiden.worker.kernels.cpu.native.target import TILE_ROWS, inlined, kernel
 from ekiden.worker.kernels.cpu.native.task import Task
-from ekiden.worker.kernels.cpu.native.tile import Factors, Prefetch, multiply
+from ekiden.worker.kernels.cpu.native.tile import Factors, Prefetch, multiply, streaming
 from ekiden.worker.kernels.cpu.native.vectors import maximum
 from ekiden.worker.kernels.cpu.program import LANES, PANEL, Matmul
 
@@ -37,11 +37,13 @@ def matmul(op: Matmul, task: Task) -> None:
                 prefetch_to_write(op.out + ((row + index) * op.width + column))
         if tiles == 1 and op.depth > _LEAD:
             cut = op.depth - _LEAD
-            _part(op, rows, x, panel, np.int64(0), cut, Prefetch(panel + _LEAD * PANEL, PANEL), sums)
-            _part(op, rows, x, panel, cut, op.depth, Prefetch(following, PANEL), sums)
+            _part(op, rows, x, panel, np.int64(0), cut, streaming(panel + _LEAD * PANEL, PANEL), sums)
+            _part(op, rows, x, panel, cut, op.depth, streaming(following, PANEL), sums)
         else:
             share = min(share, PANEL - fetched)
-            _part(op, rows, x, panel, np.int64(0), op.depth, Prefetch(following + fetched * op.depth, share), sums)
+            next_x = op.x + (row + rows if row + rows < task.end_row else task.first_row) * op.depth
+            ahead = Prefetch(following + fetched * op.depth, share, next_x, TILE_ROWS)
+            _part(op, rows, x, panel, np.int64(0), op.depth, ahead, sums)
             fetched += share
         if address_of(op.unrounded_out):
             _finish(op, task.part, sums, rows, op.unrounded_out + (row * op.width + column), op.width - column)
@@ -63,7 +65,7 @@ def _part(
 def _next_panel(op: Matmul, task: Task) -> Pointer:
     """The panel that this thread is likeliest to need next."""
     if task.last:
-        return op.next_strips + op.next_panels * task.member // task.members * PANEL * op.next_depth
+        return task.next_panel
     return op.strips + (task.part + 1 if task.part + 1 < task.parts else 0) * PANEL * op.depth
 
 

@@ -8,6 +8,7 @@ from ekiden.worker.kernels.cpu.native.pointers import (
     address_of,
     load_first,
     pair,
+    prefetch_to_write,
     store,
     store_first,
 )
@@ -56,6 +57,11 @@ def add_norm(op: AddNorm, row: int) -> None:
 @kernel
 def rope_write(op: RopeWrite, row: int, rows: int) -> None:
     layer = op.layer
+    # A decoding row's lines are cold, and plain stores would wait for them a few at a time.
+    for head in range(layer.kv_heads):
+        keys = _key_column(layer, row, head)
+        for dim in range(0, layer.head_dim, pair(keys)):
+            prefetch_to_write(keys + dim * layer.key_columns)
     rotation = op.rotations + layer.positions[row] * layer.head_dim
     for head in range(layer.heads + layer.kv_heads):
         norm = op.query_norm if head < layer.heads else op.key_norm
@@ -63,6 +69,12 @@ def rope_write(op: RopeWrite, row: int, rows: int) -> None:
     ends_sequence = row + 1 == rows or layer.slots[row + 1] != layer.slots[row]
     for head in range(layer.kv_heads):
         _write(layer, row, head, ends_sequence)
+
+
+@inlined
+def _key_column(layer: Heads, row: int, head: int) -> Pointer:
+    column = layer.positions[row] & (layer.key_columns - 1)
+    return in_page(layer, layer.slots[row], head, layer.positions[row] - column) + column * pair(layer.keys)
 
 
 @inlined
@@ -84,8 +96,7 @@ def _rotate(head: Pointer, head_dim: int, rotation: Pointer, norm: Pointer, eps:
 def _write(layer: Heads, row: int, head: int, ends_sequence: bool) -> None:
     slot, position, together = layer.slots[row], layer.positions[row], pair(layer.keys)
     key, value = qkv_head(layer, row, layer.heads + head), qkv_head(layer, row, layer.heads + layer.kv_heads + head)
-    column, in_pair = position & (layer.key_columns - 1), position & (together - 1)
-    keys = in_page(layer, slot, head, position - column) + column * together
+    keys, in_pair = _key_column(layer, row, head), position & (together - 1)
     for dim in range(0, layer.head_dim, together):
         for index in range(together):
             keys[dim * layer.key_columns + index] = key[dim + index]

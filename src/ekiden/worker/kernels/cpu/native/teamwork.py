@@ -25,7 +25,7 @@ from ekiden.worker.kernels.cpu.native.atomics import (
 )
 from ekiden.worker.kernels.cpu.native.attention import attention
 from ekiden.worker.kernels.cpu.native.matmul import matmul
-from ekiden.worker.kernels.cpu.native.pointers import Pointer, pointer_to, read
+from ekiden.worker.kernels.cpu.native.pointers import Pointer, address_of, pointer_to, prefetch, prefetch_to_write, read
 from ekiden.worker.kernels.cpu.native.rowwise import add_norm, embed, gather, rope_write
 from ekiden.worker.kernels.cpu.native.sampling import sample, score
 from ekiden.worker.kernels.cpu.native.target import inlined, kernel
@@ -37,6 +37,7 @@ from ekiden.worker.kernels.cpu.program import (
     ENTRY_BYTES,
     MEMBERS,
     MUTEX,
+    PANEL,
     PHASE,
     QUEUES,
     ROWS,
@@ -50,6 +51,8 @@ from ekiden.worker.kernels.cpu.program import (
 _HEADER_WORDS = len(Header._fields)
 # Spinning covers the wait for another thread's last task, and yielding the Python between two steps.
 _SPINS, _YIELDS = 500, 1000
+# A spinning thread keeps memory busy with its next weights, at about memory's pace and well within the L2 cache.
+_CACHE_LINE, _SPIN_BYTES, _IDLE_BYTES = 64, 512, 256 << 10
 
 
 @kernel
@@ -61,13 +64,15 @@ def work(team: Pointer, member: int, entry: int, rows: int, spans: int, like: Po
     if member == 0:
         team[ROWS], team[SPANS] = rows, spans
         _open(team, member, entry, like)
+    members, next_panel, fetched = team[MEMBERS], like, 0
     while True:
         phase = atomic_load(team + PHASE)
         if atomic_load(team + CLOSED) if member else not atomic_load(team + ENTRY):
             return
-        finished, members = 0, team[MEMBERS]
+        prefetch_to_write(_queue(team, member))
+        finished = 0
         for turn in range(members):
-            queue = team + (QUEUES + (member + turn) % members * TEAM_STRIDE)
+            queue = _queue(team, (member + turn) % members)
             while True:
                 # The end of the range is in the high half, and the next task in the low half.
                 state = atomic_load(queue)
@@ -75,12 +80,18 @@ def work(team: Pointer, member: int, entry: int, rows: int, spans: int, like: Po
                 if index == end:
                     break
                 if compare_and_swap(queue, state, state + 1):
-                    _run(team, member, index, index + 1 == end, like)
+                    entry = atomic_load(team + ENTRY)
+                    next_panel, fetched = _run(team, member, entry, index, index + 1 == end, like), 0
                     finished += 1
         if finished and atomic_add(team + UNFINISHED, -finished) == finished:
-            _open(team, member, team[ENTRY] + ENTRY_BYTES, like)
+            _open(team, member, entry + ENTRY_BYTES, like)
         else:
-            _wait(team, phase)
+            fetched = _wait(team, phase, address_of(next_panel), fetched)
+
+
+@inlined
+def _queue(team: Pointer, member: int) -> Pointer:
+    return team + (QUEUES + member * TEAM_STRIDE)
 
 
 @inlined
@@ -88,21 +99,23 @@ def _count_blocks(team: Pointer, header: Header) -> int:
     return int((team[ROWS] + header.block_rows - 1) // header.block_rows if header.block_rows else team[SPANS])
 
 
-@inlined
+@kernel
 def _open(team: Pointer, member: int, entry: int, like: Pointer) -> None:
-    header = read(pointer_to(entry, np.int64), Header, like)
-    tasks, members = _count_blocks(team, header) * header.parts, team[MEMBERS]
+    while True:
+        header = read(pointer_to(entry, np.int64), Header, like)
+        tasks, members = _count_blocks(team, header) * header.parts, team[MEMBERS]
+        if tasks != 1:
+            break
+        # Not worth anyone else's attention.
+        _run(team, member, entry, np.int64(0), np.bool_(True), like)
+        entry += ENTRY_BYTES
     atomic_store(team + UNFINISHED, tasks)
     atomic_store(team + ENTRY, entry if tasks else 0)
-    if tasks == 1:
-        # Not worth anyone else's attention.
-        atomic_store(team + (QUEUES + member * TEAM_STRIDE), 1 << 32)
-        return
     for owner in range(members):
         start, end = tasks * owner // members, tasks * (owner + 1) // members
         # Once the last task is dealt, the op may finish and the queues may be dealt again: leave empty ones alone.
         if start < end:
-            atomic_store(team + (QUEUES + owner * TEAM_STRIDE), end << 32 | start)
+            atomic_store(_queue(team, owner), end << 32 | start)
     atomic_add(team + PHASE, 1)
     if atomic_load(team + SLEEPERS):
         lock(team + MUTEX)
@@ -111,29 +124,36 @@ def _open(team: Pointer, member: int, entry: int, like: Pointer) -> None:
 
 
 @inlined
-def _wait(team: Pointer, phase: int) -> None:
+def _wait(team: Pointer, phase: int, next_panel: int, fetched: int) -> int:
+    """Return when the phase is over, with how many bytes from `next_panel` on have now been prefetched."""
     for attempt in range(_SPINS + _YIELDS):
         if atomic_load(team + PHASE) != phase:
-            return
-        if attempt < _SPINS:
-            pause()
-        else:
+            return fetched
+        if attempt >= _SPINS:
             sched_yield()
+            continue
+        pause()
+        if next_panel and fetched < _IDLE_BYTES:
+            for line in range(0, _SPIN_BYTES, _CACHE_LINE):
+                prefetch(pointer_to(next_panel + fetched + line, np.uint8))
+            fetched += _SPIN_BYTES
     lock(team + MUTEX)
     atomic_add(team + SLEEPERS, 1)
     while atomic_load(team + PHASE) == phase:
         sleep_on(team + CONDITION, team + MUTEX)
     atomic_add(team + SLEEPERS, -1)
     unlock(team + MUTEX)
+    return fetched
 
 
 @kernel
-def _run(team: Pointer, member: int, index: int, last: bool, like: Pointer) -> None:
-    entry = pointer_to(team[ENTRY], np.int64)
-    header, op = read(entry, Header, like), entry + _HEADER_WORDS
+def _run(team: Pointer, member: int, entry: int, index: int, last: bool, like: Pointer) -> Pointer:
+    """Run one task, and return where this thread will begin the next matmul."""
+    header, op = read(pointer_to(entry, np.int64), Header, like), pointer_to(entry, np.int64) + _HEADER_WORDS
     block, part = divmod(index, header.parts)
     first_row, end_row = block * header.block_rows, min((block + 1) * header.block_rows, team[ROWS])
-    task = Task(block, _count_blocks(team, header), part, header.parts, first_row, end_row, last, member, team[MEMBERS])
+    next_panel = header.next_strips + header.next_panels * member // team[MEMBERS] * PANEL * header.next_depth
+    task = Task(block, part, header.parts, first_row, end_row, last, member, next_panel)
     if header.kind == program.MATMUL:
         matmul(read(op, program.Matmul, like), task)
     elif header.kind == program.ATTENTION:
@@ -152,3 +172,4 @@ def _run(team: Pointer, member: int, index: int, last: bool, like: Pointer) -> N
                 sample(read(op, program.Sample, like), row, member)
             else:
                 score(read(op, program.Score, like), row)
+    return next_panel

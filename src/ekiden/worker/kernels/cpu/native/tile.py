@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ekiden.worker.kernels.cpu.native.dtypes import BFLOAT, bfloat16, emit_widen
-from ekiden.worker.kernels.cpu.native.pointers import Pointer, emit_prefetch, pair_of
+from ekiden.worker.kernels.cpu.native.pointers import Pointer, emit_prefetch, pair, pair_of
 from ekiden.worker.kernels.cpu.native.target import (
     ACCUMULATORS,
     BF16_DOT,
@@ -38,19 +38,25 @@ class Factors(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    start: Pointer
-    pace: int  # elements for each term of the sum; `PANEL` keeps up with the reading
+    """Two places to prefetch from while summing. A pace is in elements for each term."""
+
+    first: Pointer
+    first_pace: int
+    second: Pointer
+    second_pace: int
+
+
+@inlined
+def streaming(start: Pointer, pace: int) -> Prefetch:
+    """From one place, at up to the pace of the reading, which is `PANEL`."""
+    return Prefetch(start, pace, start + LANES * pair(start), pace)
 
 
 class _Operands(NamedTuple):
     x: Pointer
     x_stride: Any
-    left: Pointer
-    right: Pointer
-    strip_columns: Any
-    depth: Any
-    ahead: Pointer
-    pace: Any
+    by: Factors
+    ahead: Prefetch
     sums: Pointer
     sums_stride: Any
     resume: Any
@@ -68,22 +74,7 @@ def multiply(
     rows: int, x: Pointer, x_stride: int, by: Factors, ahead: Prefetch, sums: Pointer, sums_stride: int, resume: bool
 ) -> None:
     """`sums[:rows, :PANEL] = x[:rows] @ by`, or `+=` to resume."""
-    _tile(
-        rows,
-        _Operands(
-            x,
-            x_stride,
-            by.left,
-            by.right,
-            by.strip_columns,
-            by.depth,
-            ahead.start,
-            ahead.pace,
-            sums,
-            sums_stride,
-            resume,
-        ),
-    )
+    _tile(rows, _Operands(x, x_stride, by, ahead, sums, sums_stride, resume))
 
 
 @intrinsic
@@ -91,7 +82,9 @@ def _tile(_: Any, rows: Any, operands: Any) -> Lowering:
     dtype = operands[0].dtype
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
-        unpacked = _Operands(*cgutils.unpack_tuple(builder, values[1]))
+        x, x_stride, by, ahead, *outputs = cgutils.unpack_tuple(builder, values[1])
+        by, ahead = Factors(*cgutils.unpack_tuple(builder, by)), Prefetch(*cgutils.unpack_tuple(builder, ahead))
+        unpacked = _Operands(x, x_stride, by, ahead, *outputs)
         done = builder.append_basic_block("tile.done")
         switch = builder.switch(values[0], done)
         for height in range(1, TILE_ROWS + 1):
@@ -117,16 +110,13 @@ def _emit_tile(builder: Any, dtype: Any, operands: _Operands, height: int, sides
     with builder.if_then(operands.resume):
         for place, register in sums.items():
             builder.store(builder.load(home(*place), align=4), register)
+    by, ahead = operands.by, operands.ahead
     rows = [at(operands.x, I64(row), operands.x_stride) for row in range(height)]
-    with cgutils.for_range_slice(builder, I64(0), operands.depth, I64(pair_of(dtype))) as (term, _):
+    with cgutils.for_range_slice(builder, I64(0), by.depth, I64(pair_of(dtype))) as (term, _):
         if sides[0] == 0:
-            ahead = at(operands.ahead, term, operands.pace)
-            emit_prefetch(builder, ahead)
-            emit_prefetch(builder, builder.gep(ahead, [I64(LANES * pair_of(dtype))]))
-        strips = operands.left, operands.right
-        columns = {
-            side: _emit_columns(builder, dtype, at(strips[side], term, operands.strip_columns)) for side in sides
-        }
+            emit_prefetch(builder, at(ahead.first, term, ahead.first_pace))
+            emit_prefetch(builder, at(ahead.second, term, ahead.second_pace))
+        columns = {side: _emit_columns(builder, dtype, at(by[side], term, by.strip_columns)) for side in sides}
         for row, start in enumerate(rows):
             factor = _emit_factor(builder, dtype, builder.gep(start, [term]))
             for side in sides:
