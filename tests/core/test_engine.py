@@ -6,7 +6,9 @@ from collections import Counter, deque
 import pytest
 
 from ekiden.core.config import parse_options
-from ekiden.core.engine import Engine, Limits
+from ekiden.core.engine import Engine
+from ekiden.core.intake import Limits
+from ekiden.core.messages import Cancel
 from tests.support.audit import audit_pages
 from tests.support.driver import CLIENT, Driver, random_tokens, request
 from tests.support.fake_model import VOCAB_SIZE, FakeRunner, serial_run
@@ -77,7 +79,7 @@ def run_random_load(seed):
             submits[driver.submit(submit)] = submit
         if submits and rng.random() < 0.05:
             cancelled.add(victim := rng.choice(list(submits)))
-            driver.engine.cancel(CLIENT, victim)
+            driver.engine.receive(CLIENT, Cancel(victim), 0.0)
         driver.step()
     driver.drain()
     for id_, submit in submits.items():
@@ -210,7 +212,7 @@ def test_a_long_prompt_does_not_hold_up_a_running_stream():
 def test_clients_with_the_same_request_id_are_independent():
     driver, submit = fake(), request(A, max_tokens=5)
     id_ = driver.submit(submit)
-    driver.engine.submit(b"other", submit, 0.0)
-    driver.engine.drop_client(b"other")
+    driver.engine.receive(b"other", submit, 0.0)
+    driver.engine.drop_client(b"other", 0.0)
     driver.drain()
     assert driver.outputs[id_].tokens == serial_run(submit)[0]

@@ -2,21 +2,25 @@
 
 from collections import Counter
 
+from ekiden.core.handoff.fetcher import Phase
 from ekiden.core.sequence import State
 
 
-def audit_pages(engine, other_holds=()):
+def audit_pages(engine):
     scheduler, pool = engine._scheduler, engine.cache.pool
     holders = [*scheduler.running, *scheduler._leaving]
-    holds = Counter([*(page for sequence in holders for page in sequence.pages), *other_holds])
+    holds = Counter(page for sequence in holders for page in [*sequence.pages, sequence.copy_source])
+    del holds[None]
+    for fetch in engine.fetcher.fetches.values():
+        holds.update(fetch.targets.values() if fetch.phase is Phase.QUARANTINED else ())
     assert pool.holders == [holds[page] for page in range(pool.size)], "a hold has no owner, or an owner no hold"
     assert sorted([*holds, *pool._free, *pool._idle]) == list(range(pool.size)), "a page is lost, or in two states"
 
-    assert pool._pages == {block: page for page, block in pool._blocks.items()}
+    assert pool.published == {block: page for page, block in pool._blocks.items()}
     assert set(pool._idle) <= set(pool._blocks)
     assert not set(pool._free) & set(pool._blocks)
     indexed = [(parent, tokens) for parent, children in sorted(pool._children.items()) for tokens in children]
-    assert indexed == sorted(pool._pages)
+    assert indexed == sorted(pool.published)
 
     for sequence in holders:
         assert len(sequence.pages) * engine.cache.block_size >= sequence.scheduled >= sequence.computed

@@ -10,8 +10,9 @@ from pathlib import Path
 import msgspec
 
 from ekiden.core.config import parse_options
-from ekiden.core.engine import Engine, Limits
-from ekiden.core.messages import Sampling, Submit
+from ekiden.core.engine import Engine
+from ekiden.core.intake import Limits
+from ekiden.core.messages import Launch, Sampling, Submit
 from ekiden.core.spec import parse_spec
 
 CLIENT = b"test"
@@ -78,7 +79,7 @@ class Driver:
     def submit(self, submit):
         submit = msgspec.structs.replace(submit, id=next(self._ids))
         self.outputs[submit.id] = Output()
-        self.engine.submit(CLIENT, submit, 0.0)
+        self.engine.receive(CLIENT, submit, 0.0)
         return submit.id
 
     def step(self):
@@ -122,7 +123,7 @@ def drive(folder, kv=None, **options):
 
     spec = parse_spec(json.loads((Path(folder) / "config.json").read_text()))
     defaults = {"max_batch_size": 64, "max_num_tokens": 1024, "kv_cache_config": {"max_tokens": 16384, **(kv or {})}}
-    worker = Worker(Path(folder), spec, parse_options(defaults | options), lambda _: None)
+    worker = Worker(Launch(str(folder), spec, parse_options(defaults | options), "", 0), lambda _: None)
     # Memory that was never written may hold anything.
     worker.runner.cache.arena.fill_(float("nan"))
     try:

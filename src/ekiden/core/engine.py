@@ -1,46 +1,61 @@
-"""A worker's decisions: commands and step results come in; plans and updates for the fronts go out."""
+"""A worker's decisions. Commands, messages of peers and results come in; plans, updates and actions go out."""
 
-from array import array
 from collections import defaultdict, deque
-from itertools import chain, count
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from ekiden.core.config import Options
+from ekiden.core.handoff.fetcher import Fetcher
+from ekiden.core.handoff.lender import Lender
+from ekiden.core.handoff.messages import (
+    Abandon,
+    Action,
+    Ask,
+    Identity,
+    Offer,
+    OwnerMessage,
+    ReaderMessage,
+    Release,
+    Verdict,
+)
+from ekiden.core.intake import Intake, Limits
 from ekiden.core.kv_cache import KvCache
-from ekiden.core.messages import MAX_TOP_LOGPROBS, Finished, Started, Stats, Submit, Update
-from ekiden.core.pages import root_digest
+from ekiden.core.messages import Cancel, Finished, PeerLost, Started, Stats, Submit, Update
 from ekiden.core.plan import Plan, StepResult
 from ekiden.core.scheduler import Scheduler, Step
 from ekiden.core.sequence import Sequence, State
 
 NOT_FINITE_MESSAGE = "the model gave NaN or infinite logits for this request; with float16, try bfloat16 or float32"
 
-
-class Limits(NamedTuple):
-    vocab_size: int
-    pages: int
-    max_seq_len: int
-    max_prompt_len: int
+Message = Submit | Cancel | PeerLost | ReaderMessage | OwnerMessage
 
 
 class Engine:
-    def __init__(self, options: Options, limits: Limits) -> None:
-        self._limits = limits
-        self._stats = Stats()
+    def __init__(self, options: Options, limits: Limits, identity: Identity | None = None) -> None:
+        """Without an identity it neither fetches nor lends."""
+        self._stats, self._intake = Stats(), Intake(limits)
         self.cache = KvCache(options.kv_cache_config, limits.pages)
-        self._scheduler = Scheduler(options, self.cache, self._stats)
+        self._scheduler = Scheduler(options, self.cache, self._stats, observer=self)
         self._sequences: dict[tuple[bytes, int], Sequence] = {}
-        self._arrivals = count()
         self._in_flight: deque[Step] = deque()
         self._updates: defaultdict[bytes, Update] = defaultdict(lambda: Update(self._stats))
+        self._actions: list[Action] = []
+        self._has_peers, identity = identity is not None, identity or Identity("", {}, b"")
+        timeout_sec = options.cache_transceiver_config.kv_transfer_timeout_ms / 1000
+        self.fetcher = Fetcher(identity, timeout_sec, self._scheduler, self._stats, self._actions)
+        self.lender = Lender(identity, timeout_sec, self._intake, self._scheduler, self.fetcher.room, self._actions)
+
+    @property
+    def has_deadlines(self) -> bool:
+        """Whether `tick` is needed even if nothing happens."""
+        return bool(self.fetcher.fetches or self.lender.leases)
 
     @property
     def idle(self) -> bool:
-        return not self._sequences and not self._in_flight
+        return not (self._sequences or self._in_flight or self.has_deadlines)
 
     def stats(self) -> Stats:
         self._stats.running = len(self._scheduler.running)
-        self._stats.waiting = len(self._sequences) - self._stats.running
+        self._stats.waiting = len(self._sequences) + len(self.lender.leases) - self._stats.running
         self._stats.pages_held = self.cache.pool.size - self.cache.pool.available
         return self._stats
 
@@ -51,32 +66,42 @@ class Engine:
         self._updates.clear()
         return updates
 
-    def submit(self, client: bytes, request: Submit, now_sec: float) -> None:
-        if (client, request.id) in self._sequences:
-            return
-        if problem := self._find_problem(request):
-            self._updates[client].finished.append(Finished(request.id, "invalid", problem))
-            return
-        self._sequences[client, request.id] = sequence = Sequence(
-            client=client,
-            id=request.id,
-            tokens=array("i", request.tokens),
-            prompt_len=request.prompt_len,
-            max_len=min(request.prompt_len + request.sampling.max_tokens, self._limits.max_seq_len),
-            sampling=request.sampling,
-            order=(-request.priority, next(self._arrivals)),
-            root=root_digest(request.cache_salt),
-            arrived_sec=now_sec,
-        )
-        self._scheduler.add(sequence)
+    def take_actions(self) -> list[Action]:
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
 
-    def cancel(self, client: bytes, request_id: int) -> None:
-        if sequence := self._sequences.pop((client, request_id), None):
-            self._scheduler.end(sequence)
+    def receive(self, client: bytes, message: Message, now_sec: float) -> None:
+        match message:
+            case Submit():
+                self._submit(client, message, now_sec)
+            case Cancel():
+                self._end(client, message.id, now_sec)
+            case PeerLost(peer_id):
+                self.fetcher.on_peer_lost(peer_id, now_sec)
+                self.lender.drop(lambda lease: lease.ask.fetch[0] == peer_id, now_sec)
+            case Ask() if self._has_peers:
+                self.lender.on_ask(client, message, now_sec)
+            case Release():
+                self.lender.on_release(client, message, now_sec)
+            case Abandon():
+                self.lender.on_abandon(message, now_sec)
+            case Offer():
+                self.fetcher.on_offer(message, now_sec)
+            case Verdict():
+                sequence, scores = self.fetcher.on_verdict(message, now_sec) or (None, [])
+                if sequence and scores:
+                    self._updates[sequence.client].prompt_scores.append((sequence.id, scores))
 
-    def drop_client(self, client: bytes) -> None:
+    def drop_client(self, client: bytes, now_sec: float) -> None:
         for key in [key for key in self._sequences if key[0] == client]:
-            self.cancel(*key)
+            self._end(*key, now_sec)
+        self.lender.drop(lambda lease: lease.sequence.client == client, now_sec)
+
+    def tick(self, now_sec: float) -> None:
+        """Check the deadlines. Call it after the messages that have arrived, or a long step would look like silence."""
+        self.fetcher.tick(now_sec)
+        self.lender.tick(now_sec)
 
     def schedule(self, now_sec: float) -> Plan | None:
         step = self._scheduler.schedule(now_sec)
@@ -88,13 +113,15 @@ class Engine:
         return step.plan
 
     def commit(self, result: StepResult, now_sec: float) -> None:
-        """Take in the result of the oldest step in flight."""
+        """Take in the result of the oldest step in flight, once every rank has finished it."""
         step = self._in_flight.popleft()
         block_size = self.cache.block_size
         for entry, (sequence, end, token) in enumerate(zip(step.sequences, step.plan.ends, result.tokens, strict=True)):
             start, sequence.computed = sequence.computed, end
             if start < sequence.prompt_len:
                 self._stats.computed_tokens += min(end, sequence.prompt_len) - start
+            if step.plan.page_copies:
+                self.cache.end_copy(sequence)
             if token < 0:
                 self.cache.distrust(sequence)
             elif end // block_size > sequence.published:
@@ -104,11 +131,35 @@ class Engine:
             if sequence.state is not State.RUNNING:
                 self._scheduler.settle(sequence)
 
-    def _deliver(self, sequence: Sequence, entry: int, result: StepResult, now_sec: float) -> None:
-        update, token, tokens = self._updates[sequence.client], result.tokens[entry], sequence.tokens
-        if token < 0:
-            self._finish(sequence, "error", NOT_FINITE_MESSAGE)
+    def on_admitted(self, sequence: Sequence, now_sec: float) -> None:
+        if self._has_peers:
+            self.fetcher.on_admitted(sequence, now_sec)
+            self.lender.on_progress(sequence, [], now_sec)
+
+    def on_stopping(self, sequence: Sequence, now_sec: float) -> None:
+        self.fetcher.on_stopping(sequence, now_sec)
+        self.lender.on_stopping(sequence)
+
+    def _submit(self, client: bytes, request: Submit, now_sec: float) -> None:
+        if (client, request.id) in self._sequences:
             return
+        if problem := self._intake.find_problem(request):
+            self._updates[client].finished.append(Finished(request.id, "invalid", problem))
+            return
+        self._sequences[client, request.id] = sequence = self._intake.make_sequence(client, request, now_sec)
+        self._scheduler.add(sequence)
+
+    def _deliver(self, sequence: Sequence, entry: int, result: StepResult, now_sec: float) -> None:
+        token, tokens = result.tokens[entry], sequence.tokens
+        if sequence.lent_for:
+            if token < 0:
+                self._scheduler.end(sequence, now_sec)
+            self.lender.on_progress(sequence, result.prompt_scores.get(entry, []), now_sec)
+            return
+        if token < 0:
+            self._finish(sequence, "error", now_sec, NOT_FINITE_MESSAGE)
+            return
+        update = self._updates[sequence.client]
         if entry in result.prompt_scores:
             update.prompt_scores.append((sequence.id, result.prompt_scores[entry]))
         if sequence.computed < len(tokens):
@@ -124,33 +175,23 @@ class Engine:
             update.ids.append(sequence.id)
             update.tokens.append(token)
             if token in sequence.sampling.stop_token_ids:
-                self._finish(sequence, "stop")
+                self._finish(sequence, "stop", now_sec)
                 return
         if len(tokens) >= sequence.max_len:
-            self._finish(sequence, "length")
+            self._finish(sequence, "length", now_sec)
 
-    def _finish(self, sequence: Sequence, reason: Literal["stop", "length", "error"], message: str = "") -> None:
+    def _finish(
+        self, sequence: Sequence, reason: Literal["stop", "length", "error"], now_sec: float, message: str = ""
+    ) -> None:
         self._updates[sequence.client].finished.append(Finished(sequence.id, reason, message))
-        self.cancel(sequence.client, sequence.id)
+        self._end(sequence.client, sequence.id, now_sec)
 
-    def _find_problem(self, request: Submit) -> str | None:
-        """The front words its users' errors. These checks keep a faulty front from stalling or corrupting a worker."""
-        limits, sampling = self._limits, request.sampling
-        if not 1 <= request.prompt_len <= min(len(request.tokens), limits.max_prompt_len):
-            return f"a prompt must have from 1 to {limits.max_prompt_len} tokens, not {request.prompt_len}"
-        if len(request.tokens) > limits.max_seq_len:
-            return f"a sequence can have at most {limits.max_seq_len} tokens, not {len(request.tokens)}"
-        ids = list(chain(request.tokens, sampling.stop_token_ids, (token for token, _ in sampling.logit_bias)))
-        if min(ids) < 0 or max(ids) >= limits.vocab_size:
-            return f"token ids must be from 0 to {limits.vocab_size - 1}"
-        if not all(0 <= (top or 0) <= MAX_TOP_LOGPROBS for top in (sampling.logprobs, sampling.prompt_logprobs)):
-            return f"logprobs must be from 0 to {MAX_TOP_LOGPROBS}"
-        if not (0 <= request.priority <= 1 and 0 <= sampling.seed < 2**64):
-            return "the priority must be from 0 to 1, and the seed from 0 to 2**64 - 1"
-        return None
+    def _end(self, client: bytes, request_id: int, now_sec: float) -> None:
+        if sequence := self._sequences.pop((client, request_id), None):
+            self._scheduler.end(sequence, now_sec)
 
 
 def _started(sequence: Sequence, now_sec: float) -> Started:
-    assert sequence.admitted_sec is not None
-    queue_sec, prefill_sec = sequence.admitted_sec - sequence.arrived_sec, now_sec - sequence.admitted_sec
-    return Started(sequence.id, sequence.cached_tokens, 1000 * queue_sec, 1000 * prefill_sec)
+    queue_sec, transfer_sec = sequence.admitted_sec - sequence.arrived_sec, sequence.transfer_sec
+    prefill_sec = now_sec - sequence.admitted_sec - transfer_sec
+    return Started(sequence.id, sequence.cached_tokens, 1000 * queue_sec, 1000 * prefill_sec, 1000 * transfer_sec)

@@ -1,9 +1,11 @@
 """Which pages a sequence holds: finding its prefix, growing, publishing and letting go."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ekiden.core.config import KvCacheConfig
-from ekiden.core.pages import Block, PagePool
+from ekiden.core.messages import CacheChanges
+from ekiden.core.pages import TOKEN_BYTES, Block, PagePool, root_digest, short_key
 from ekiden.core.plan import Plan
 from ekiden.core.sequence import Sequence
 
@@ -26,6 +28,20 @@ class KvCache:
         self.block_size = config.tokens_per_block
         self._config = config
         self._computing: dict[Block, Sequence] = {}
+        self._version = 0
+
+    def follow(self) -> tuple[int, list[int]]:
+        """The version and the keys of the cached blocks. From now on `take_changes` tells what becomes of them."""
+        self.pool.changes = self.pool.changes or {}
+        return self._version, self._keys(self.pool.published)
+
+    def take_changes(self) -> CacheChanges | None:
+        changes = self.pool.changes
+        if not changes:
+            return None
+        self.pool.changes, self._version = {}, self._version + 1
+        stored, removed = (self._keys(block for block in changes if changes[block] is kept) for kept in (True, False))
+        return CacheChanges(self._version, stored, removed)
 
     def claim(self, sequence: Sequence) -> Claim:
         hits, premature = [], False
@@ -33,34 +49,47 @@ class KvCache:
             block = self._whole_block(sequence, index)
             page = self.pool.find(block)
             if page is None:
-                premature = block in self._computing
+                # A lease never waits for a fetch, which might be waiting for the lease's reader.
+                leader = self._computing.get(block)
+                premature = leader is not None and not (sequence.lent_for and leader.filled_by)
                 break
             hits.append(page)
-        known = len(sequence.tokens)
+        known = sequence.goal
         room = max(known, min(sequence.max_len - 1, known + OUTPUT_RESERVE_BLOCKS * self.block_size))
         fresh = -(-room // self.block_size) - len(hits)
         return Claim(hits, fresh, fresh + sum(not self.pool.holders[page] for page in hits), premature)
 
-    def attach(self, sequence: Sequence, claim: Claim, plan: Plan) -> None:
-        """Give a sequence that has a slot its pages, and move its counters past what they already hold."""
-        whole = len(claim.hits)
-        source, partial = self._find_partial(sequence, whole)
+    def attach(self, sequence: Sequence, claim: Claim) -> None:
+        """Give a sequence its pages, and move its counters past the whole blocks that they already hold."""
         for page in claim.hits:
             self.pool.hold(page)
-            self._append(sequence, page, plan)
-        for _ in range(claim.fresh):
-            self.grow(sequence, plan)
-        if partial:
-            # The source may have been evicted just now, but nothing writes to it before the plan's copies are done.
-            plan.page_copies.append((source, sequence.pages[whole]))
-        sequence.published = whole
-        sequence.computed = sequence.scheduled = whole * self.block_size + partial
+        sequence.pages = claim.hits + [self.pool.allocate() for _ in range(claim.fresh)]
+        sequence.published = len(claim.hits)
+        sequence.computed = sequence.scheduled = sequence.published * self.block_size
         if self._config.enable_block_reuse:
-            for index in range(whole, len(sequence.tokens) // self.block_size):
+            for index in range(sequence.published, len(sequence.tokens) // self.block_size):
                 self._computing.setdefault(self._whole_block(sequence, index), sequence)
 
+    def begin(self, sequence: Sequence, plan: Plan) -> None:
+        """Tell the runner of the pages, and start the next one from a copy if part of its block is cached."""
+        plan.table_writes += [(sequence.slot, index, page) for index, page in enumerate(sequence.pages)]
+        index = sequence.computed // self.block_size
+        source, matching = self._find_partial(sequence, index)
+        if matching:
+            # Held, or a transport could be filling it for someone else by the time the device gets to the copy.
+            self.pool.hold(source)
+            sequence.copy_source = source
+            plan.page_copies.append((source, sequence.pages[index]))
+            sequence.computed = sequence.scheduled = sequence.computed + matching
+
+    def end_copy(self, sequence: Sequence) -> None:
+        if sequence.copy_source is not None:
+            self.pool.release(sequence.copy_source)
+            sequence.copy_source = None
+
     def grow(self, sequence: Sequence, plan: Plan) -> None:
-        self._append(sequence, self.pool.allocate(), plan)
+        sequence.pages.append(self.pool.allocate())
+        plan.table_writes.append((sequence.slot, len(sequence.pages) - 1, sequence.pages[-1]))
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the blocks that are now whole and confirmed."""
@@ -98,9 +127,8 @@ class KvCache:
         sequence.pages = []
         sequence.computed = sequence.scheduled = sequence.published = 0
 
-    def _append(self, sequence: Sequence, page: int, plan: Plan) -> None:
-        plan.table_writes.append((sequence.slot, len(sequence.pages), page))
-        sequence.pages.append(page)
+    def _keys(self, blocks: Iterable[Block]) -> list[int]:
+        return [short_key(block.digest()) for block in blocks if len(block.tokens) == self.block_size * TOKEN_BYTES]
 
     def _reusable(self, sequence: Sequence) -> int:
         """Pages hold no logits, so the positions whose logits are needed must be computed."""
@@ -120,5 +148,5 @@ class KvCache:
         return sequence.blocks[index]
 
     def _block(self, sequence: Sequence, index: int, end: int) -> Block:
-        parent = sequence.blocks[index - 1].digest() if index else sequence.root
+        parent = sequence.blocks[index - 1].digest() if index else root_digest(sequence.cache_salt)
         return Block(parent, sequence.tokens[index * self.block_size : end].tobytes())

@@ -54,7 +54,8 @@ class PagePool:
         # A stack, so that memory which was never used stays untouched for as long as possible.
         self._free = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._pages: dict[Block, int] = {}
+        self.published: dict[Block, int] = {}
+        self.changes: dict[Block, bool] | None = None  # whether each is published now; kept only if someone asks
         self._blocks: dict[int, Block] = {}
         self._children: dict[bytes, list[bytes]] = {}  # sorted: the best partial match is a neighbour
 
@@ -63,14 +64,14 @@ class PagePool:
         return len(self._free) + len(self._idle)
 
     def find(self, block: Block) -> int | None:
-        return self._pages.get(block)
+        return self.published.get(block)
 
     def find_partial(self, block: Block) -> tuple[int, int]:
         """The page that starts with the most of the block's tokens, and how many. The page means nothing at 0."""
         children = self._children.get(block.parent, [])
         at = bisect_left(children, block.tokens)
         matches = [
-            (_common_tokens(tokens, block.tokens), self._pages[Block(block.parent, tokens)])
+            (_common_tokens(tokens, block.tokens), self.published[Block(block.parent, tokens)])
             for tokens in children[max(at - 1, 0) : at + 1]
         ]
         length, page = max(matches, default=(0, 0))
@@ -98,19 +99,21 @@ class PagePool:
 
     def publish(self, page: int, block: Block) -> None:
         """Offer a held page for reuse. If another has the same block, that one counts as just used instead."""
-        first = self._pages.setdefault(block, page)
+        first = self.published.setdefault(block, page)
         if first in self._idle:
             self._idle.move_to_end(first)
         elif first not in self._blocks:
             self._blocks[page] = block
             insort(self._children.setdefault(block.parent, []), block.tokens)
+            self._note(block, True)
 
     def forget(self, page: int) -> None:
         """Take a page out of the index, if it is there."""
         block = self._blocks.pop(page, None)
         if block is None:
             return
-        del self._pages[block]
+        del self.published[block]
+        self._note(block, False)
         siblings = self._children[block.parent]
         del siblings[bisect_left(siblings, block.tokens)]
         if not siblings:
@@ -118,6 +121,10 @@ class PagePool:
         if page in self._idle:
             del self._idle[page]
             self._free.append(page)
+
+    def _note(self, block: Block, published: bool) -> None:
+        if self.changes is not None:
+            self.changes[block] = published
 
 
 def _common_tokens(a: bytes, b: bytes) -> int:

@@ -5,9 +5,11 @@ tokens that a sequence has and the tokens whose KV it has. Under pressure the wo
 """
 
 from bisect import bisect_left, insort
+from collections import Counter
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from operator import attrgetter
+from typing import Protocol
 
 from ekiden.core.config import Options
 from ekiden.core.kv_cache import Claim, KvCache
@@ -15,103 +17,151 @@ from ekiden.core.messages import Stats
 from ekiden.core.plan import PENDING_TOKEN, Admission, Plan, PromptScoring
 from ekiden.core.sequence import Sequence, State
 
+# A reader that holds this much of the pool waits for more, so that a frozen one cannot pin it all.
+MAX_SHARE_PER_READER = 0.75
+
 _ORDER = attrgetter("order")
+
+
+class Observer(Protocol):
+    def on_admitted(self, sequence: Sequence, now_sec: float) -> None:
+        """The sequence has a slot and pages, and has not been planned yet."""
+
+    def on_stopping(self, sequence: Sequence, now_sec: float) -> None:
+        """The sequence has stopped running, and is about to lose its pages."""
 
 
 @dataclass(slots=True)
 class Step:
+    now_sec: float
     budget: int
-    pages_due: int  # that steps in flight will give back, and that no one is waiting for yet
+    pages_due: int  # that stopped sequences will give back, and that no one is waiting for yet
+    queue: list[Sequence]  # those that were running already, best first
+    visited: int = 0  # how many of them have had their turn
     plan: Plan = field(default_factory=Plan)
     sequences: list[Sequence] = field(default_factory=list)  # by entry of the plan
-    visited: int = 0  # running sequences that have had their turn
     short_of_pages: bool = False
 
 
 class Scheduler:
-    def __init__(self, options: Options, cache: KvCache, stats: Stats) -> None:
+    def __init__(self, options: Options, cache: KvCache, stats: Stats, observer: Observer) -> None:
+        self.cache, self.slots = cache, options.max_batch_size
         self.running: list[Sequence] = []  # best first
-        self._options, self._cache, self._stats = options, cache, stats
-        self._waiting: list[tuple[tuple[float, int], Sequence]] = []  # a heap; ended ones leave as they surface
-        self._leaving: dict[Sequence, int] = {}  # stopped with a step in flight, and the pages that each will free
-        self._free_slots = list(reversed(range(options.max_batch_size)))
+        self._options, self._stats, self._observer = options, stats, observer
+        self._waiting: list[tuple[bool, tuple[float, int], Sequence]] = []  # a heap; ended ones leave as they surface
+        self._leaving: dict[Sequence, int] = {}  # stopped but in flight, and the pages that each will free
+        self._free_slots = list(reversed(range(self.slots)))
+        self._lent_pages: Counter[str] = Counter()  # by reader
 
     def add(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
-        heappush(self._waiting, (sequence.order, sequence))
+        # Leases first: a local request ahead of one could be waiting for memory that only that lease can unblock.
+        heappush(self._waiting, (sequence.lent_for is None, sequence.order, sequence))
 
-    def end(self, sequence: Sequence) -> None:
+    def end(self, sequence: Sequence, now_sec: float) -> None:
         if sequence.state is State.RUNNING:
-            self._stop(sequence, State.ENDED)
+            self._stop(sequence, State.ENDED, now_sec)
         else:
             sequence.state = State.ENDED
 
+    def preempt(self, sequence: Sequence, now_sec: float) -> None:
+        self._stats.preemptions += 1
+        self._stop(sequence, State.ENDED if sequence.lent_for else State.PREEMPTED, now_sec)
+
     def settle(self, sequence: Sequence) -> None:
-        """Take back what a stopped sequence holds, unless a step in flight may still write there."""
+        """Take back what a stopped sequence holds, unless something may still write there."""
         if sequence.in_flight or self._leaving.pop(sequence, None) is None:
             return
-        self._cache.detach(sequence)
+        if sequence.lent_for:
+            self._lent_pages -= Counter({sequence.lent_for[0]: len(sequence.pages)})
+        self.cache.detach(sequence)
         self._free_slots.append(sequence.slot)
         if sequence.state is State.PREEMPTED:
+            sequence.resumed = True
             self.add(sequence)
 
     def schedule(self, now_sec: float) -> Step | None:
-        step = Step(self._options.max_num_tokens, sum(self._leaving.values()))
+        step = Step(now_sec, self._options.max_num_tokens, sum(self._leaving.values()), self.running.copy())
         postponed: list[Sequence] = []
-        while self._waiting and len(postponed) < self._options.max_batch_size:
-            candidate = self._waiting[0][1]
+        while self._waiting and len(postponed) < self.slots:
+            candidate = self._waiting[0][-1]
             if candidate.state is State.ENDED:
                 heappop(self._waiting)
                 continue
-            self._advance(step, bisect_left(self.running, candidate.order, key=_ORDER))
+            self._advance(step, bisect_left(step.queue, candidate.order, key=_ORDER))
             if step.short_of_pages or not self._fits_budget(candidate, step.budget):
                 break
-            claim = self._cache.claim(candidate)
-            if claim.premature:
-                postponed.append(heappop(self._waiting)[1])
-            elif self._free_slots and claim.cost <= self._cache.pool.available:
+            if self._over_cap(candidate) or (claim := self.cache.claim(candidate)).premature:
+                postponed.append(heappop(self._waiting)[-1])
+            elif self._free_slots and claim.cost <= self.cache.pool.available:
                 heappop(self._waiting)
-                self._admit(candidate, claim, step.plan, now_sec)
+                self._admit(candidate, claim, step)
             elif not self._make_room(candidate, claim, step):
                 break
-        self._advance(step, len(self.running))
+        self._advance(step, len(step.queue))
         for sequence in postponed:
             self.add(sequence)
         return step if step.sequences else None
 
     def _fits_budget(self, sequence: Sequence, budget: int) -> bool:
         # Even with chunking off, a preempted sequence may have outgrown a step.
-        may_chunk = self._options.enable_chunked_prefill or len(sequence.tokens) > self._options.max_num_tokens
-        return budget >= (1 if may_chunk else len(sequence.tokens))
+        may_chunk = self._options.enable_chunked_prefill or sequence.goal > self._options.max_num_tokens
+        return budget >= (1 if may_chunk else sequence.goal)
 
-    def _admit(self, sequence: Sequence, claim: Claim, plan: Plan, now_sec: float) -> None:
-        sequence.state, sequence.slot = State.RUNNING, self._free_slots.pop()
+    def _over_cap(self, sequence: Sequence) -> bool:
+        held = self._lent_pages[sequence.lent_for[0]] if sequence.lent_for else 0
+        return held > 0 and held + sequence.goal // self.cache.block_size > MAX_SHARE_PER_READER * self.cache.pool.size
+
+    def _admit(self, sequence: Sequence, claim: Claim, step: Step) -> None:
+        sequence.state, sequence.slot, sequence.begun = State.RUNNING, self._free_slots.pop(), False
         insort(self.running, sequence, key=_ORDER)
-        self._cache.attach(sequence, claim, plan)
-        plan.admissions.append(
-            Admission(sequence.slot, sequence.tokens.tobytes(), sequence.prompt_len, sequence.sampling)
-        )
-        if sequence.admitted_sec is None:
-            sequence.admitted_sec, sequence.cached_tokens = now_sec, min(sequence.computed, sequence.prompt_len)
-            self._stats.reused_tokens += sequence.cached_tokens
+        self.cache.attach(sequence, claim)
+        if sequence.lent_for:
+            self._lent_pages[sequence.lent_for[0]] += len(sequence.pages)
+        if not sequence.resumed:
+            sequence.admitted_sec = step.now_sec
+        self._count_reuse(sequence, 0)
+        self._observer.on_admitted(sequence, step.now_sec)
+        self._take_turns(step, [sequence])
+
+    def _begin(self, sequence: Sequence, plan: Plan) -> None:
+        """Only now, since a fetch may have moved the sequence on, and the runner hears of nothing without a step."""
+        sequence.begun, sequence.fetch_order, before = True, None, sequence.computed
+        self.cache.begin(sequence, plan)
+        self._count_reuse(sequence, before)
+        admission = Admission(sequence.slot, sequence.tokens.tobytes(), sequence.prompt_len, sequence.sampling)
+        plan.admissions.append(admission)
+
+    def _count_reuse(self, sequence: Sequence, start: int) -> None:
+        if not sequence.resumed:
+            found = max(min(sequence.computed, sequence.prompt_len) - start, 0)
+            sequence.cached_tokens += found
+            self._stats.reused_tokens += found
 
     def _make_room(self, candidate: Sequence, claim: Claim, step: Step) -> bool:
         """Preempt one sequence of a lower priority, unless enough is on its way back already."""
-        enough = claim.cost <= self._cache.pool.available + step.pages_due and bool(self._free_slots or self._leaving)
+        enough = claim.cost <= self.cache.pool.available + step.pages_due and bool(self._free_slots or self._leaving)
         if enough or not self.running or self.running[-1].order[0] <= candidate.order[0]:
             return False
         self._preempt_worst(step)
         return True
 
     def _advance(self, step: Step, until: int) -> None:
-        """Give the running sequences before index `until` their turn."""
-        plan, running, block_size = step.plan, self.running, self._cache.block_size
-        for sequence in running[step.visited : until]:
+        if until > step.visited:
+            start, step.visited = step.visited, until
+            self._take_turns(step, step.queue[start:until])
+
+    def _take_turns(self, step: Step, sequences: list[Sequence]) -> None:
+        plan, block_size = step.plan, self.cache.block_size
+        for sequence in sequences:
             if not step.budget or sequence.state is not State.RUNNING:
                 break
-            step.visited += 1
+            if not sequence.begun:
+                if sequence.filled_by or sequence.computed == sequence.goal:
+                    continue
+                self._begin(sequence, plan)
             start = sequence.scheduled
-            gap = len(sequence.tokens) - start
+            gap = sequence.goal - start
             if gap <= 0 and start + 1 >= sequence.max_len:
                 continue
             # Admission made room for all known tokens, so only a new one can need a page.
@@ -140,7 +190,7 @@ class Scheduler:
             sequence.scored = end
 
     def _grow(self, sequence: Sequence, step: Step) -> bool:
-        pool = self._cache.pool
+        pool = self.cache.pool
         step.short_of_pages |= not pool.available
         while not pool.available and not step.pages_due:
             if self._preempt_worst(step) is sequence:
@@ -148,18 +198,20 @@ class Scheduler:
         if not pool.available:
             step.pages_due -= 1
             return False
-        self._cache.grow(sequence, step.plan)
+        self.cache.grow(sequence, step.plan)
         return True
 
     def _preempt_worst(self, step: Step) -> Sequence:
         victim = self.running[-1]
-        self._stop(victim, State.PREEMPTED)
+        if step.queue and step.queue[-1] is victim:
+            step.queue.pop()  # it may be admitted again in this very step, and must not get two turns
+        self.preempt(victim, step.now_sec)
         step.pages_due += self._leaving.get(victim, 0)
-        self._stats.preemptions += 1
         return victim
 
-    def _stop(self, sequence: Sequence, state: State) -> None:
+    def _stop(self, sequence: Sequence, state: State, now_sec: float) -> None:
         del self.running[bisect_left(self.running, sequence.order, key=_ORDER)]
         sequence.state = state
-        self._leaving[sequence] = self._cache.exclusive_pages(sequence)
+        self._observer.on_stopping(sequence, now_sec)
+        self._leaving[sequence] = self.cache.exclusive_pages(sequence)
         self.settle(sequence)

@@ -4,12 +4,13 @@ from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from ekiden.core.messages import Sampling
+from ekiden.core.handoff.messages import Id
+from ekiden.core.messages import FetchOrder, Sampling
 from ekiden.core.pages import Block
 
 
 class State(Enum):
-    """Only a waiting sequence holds nothing. A preempted or ended one keeps its pages while a step is in flight."""
+    """Only a waiting sequence holds nothing. A preempted or ended one keeps its pages while they may be written."""
 
     WAITING = auto()
     RUNNING = auto()
@@ -26,26 +27,40 @@ class Sequence:
     max_len: int
     sampling: Sampling
     order: tuple[float, int]  # lowest runs first: minus the priority, then arrival
-    root: bytes
+    cache_salt: str
     arrived_sec: float
+
+    fetch_order: FetchOrder | None = None
+    filled_by: Id | None = None  # the fetch that is writing to its pages
+    lent_for: Id | None = None  # the peer's fetch that it exists to serve
 
     state: State = State.WAITING
     computed: int = 0  # tokens whose KV is confirmed
     scheduled: int = 0  # the same, counting steps in flight
     scored: int = 0  # prompt positions whose logprobs are taken care of
     slot: int = -1
+    begun: bool = False  # the runner has been told of its slot and pages
     pages: list[int] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)  # whole blocks of `tokens`, as far as they were needed
     published: int = 0  # leading pages offered for reuse
+    copy_source: int | None = None  # a page held until the step that copies it is done
     poisoned: bool = False  # a step gave NaN, so its pages are not to be trusted
 
-    admitted_sec: float | None = None
-    cached_tokens: int = 0
+    resumed: bool = False
     started: bool = False
+    admitted_sec: float = 0.0
+    transfer_sec: float = 0.0
+    cached_tokens: int = 0
 
     @property
     def in_flight(self) -> bool:
-        return self.scheduled > self.computed
+        """Whether a step or a copy may still write to its pages."""
+        return self.scheduled > self.computed or self.filled_by is not None
+
+    @property
+    def goal(self) -> int:
+        """The known tokens that need KV. A lease's last token is only there to be scored."""
+        return len(self.tokens) - (self.lent_for is not None)
 
     @property
     def cacheable(self) -> int:

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import msgspec
 
-from ekiden.core.errors import StartupError
+from ekiden.core.errors import StartupError, WorkerError
 from ekiden.core.messages import Failed, Launch, Ready, StartupReport
 
 
@@ -31,10 +31,12 @@ def follow_launcher(launched: Future[Launch]) -> NoReturn:
 
 def leave(launched: Future[Launch], status: int) -> NoReturn:
     if launched.done():
-        socket_path = Path(launched.result().socket_path)
+        folder = Path(launched.result().socket_path).parent
         with suppress(OSError):
-            socket_path.unlink(missing_ok=True)
-            socket_path.parent.rmdir()
+            for path in folder.iterdir():
+                if path.is_socket():
+                    path.unlink()
+            folder.rmdir()
     # The system takes back all else at once; an orderly exit would wait for a step or a compiler.
     os._exit(status)
 
@@ -44,25 +46,22 @@ def serve(launched: Future[Launch], reports_fd: int) -> None:
         os.write(reports_fd, msgspec.json.encode(message) + b"\n")
 
     # Imported before the launch arrives, so that torch loads while the front fetches the model.
-    import torch
-
     from ekiden.worker.server import Server
     from ekiden.worker.worker import Worker
 
     launch = launched.result()
     logging.basicConfig(format="%(levelname)s: %(message)s")
     logging.getLogger("ekiden").setLevel(launch.log_level)
-    with torch.inference_mode():
-        try:
-            server = Server(Worker(Path(launch.folder), launch.spec, launch.options, report), launch.socket_path)
-        except StartupError as error:
-            report(Failed(str(error)))
-            return
-        # A full collection would walk all of torch's objects in the middle of a step.
-        gc.freeze()
-        gc.enable()
-        report(Ready())
-        server.run()
+    try:
+        server = Server(Worker(launch, report), launch)
+    except StartupError as error:
+        report(Failed(str(error)))
+        return
+    # A full collection would walk all of torch's objects in the middle of a step.
+    gc.freeze()
+    gc.enable()
+    report(Ready())
+    server.run()
 
 
 def main() -> NoReturn:
@@ -76,6 +75,8 @@ def main() -> NoReturn:
         serve(launched, reports_fd)
     except BrokenPipeError:
         pass  # the launcher has gone
+    except WorkerError as error:
+        logging.getLogger("ekiden").error("the worker is exiting: %s", error)
     except BaseException:
         traceback.print_exc()
     leave(launched, 1)

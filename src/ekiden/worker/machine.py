@@ -8,16 +8,20 @@ import psutil
 import torch
 
 from ekiden.core.errors import StartupError
+from ekiden.core.messages import Launch, Share
 
 _CGROUP = Path("/sys/fs/cgroup")
+_CUDA_CONTEXT_BYTES = 2**29
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, share: Share = Share()) -> torch.device:  # noqa: B008 (frozen)
+    """Unless a GPU is named, workers that are launched together take the GPUs in turn."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise StartupError(f"device {name!r} is not available: torch sees {torch.cuda.device_count()} GPUs")
+    gpus = torch.cuda.device_count()
+    index = int(name.partition(":")[2] or share.index % max(gpus, 1))
+    if index >= gpus:
+        raise StartupError(f"device {name!r} is not available: torch sees {gpus} GPUs")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -36,6 +40,22 @@ def usable_cores() -> int:
     if quota := _cgroup_limit("cpu.max"):
         limits.append(math.ceil(quota[0] / quota[1]))
     return min(limits)
+
+
+def share_of_cores(share: Share) -> int:
+    return max(len(range(share.index, usable_cores(), share.count)), 1)
+
+
+def share_of_memory(device: torch.device, launch: Launch) -> int:
+    """What this worker may still take, leaving the others that were launched with it their part."""
+    free, workers = free_bytes(device), launch.share.count
+    if device.type == "cpu":
+        return free // workers
+    if ":" not in launch.options.device:
+        workers = len(range(device.index, workers, torch.cuda.device_count()))
+    # A part of the whole, since what is free depends on who loaded first.
+    part = torch.cuda.mem_get_info(device)[1] // workers - torch.cuda.memory_reserved(device) - _CUDA_CONTEXT_BYTES
+    return free if workers == 1 else max(min(free, part), 0)
 
 
 def free_bytes(device: torch.device) -> int:

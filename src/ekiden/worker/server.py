@@ -1,66 +1,147 @@
-"""A worker's socket: commands in, updates out."""
+"""A worker's loop: messages in, a step, updates and actions out."""
 
 import logging
+import socket
 import time
-from typing import NoReturn
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn, cast
 
 import msgspec
 import zmq
 
-from ekiden.core.messages import Cancel, Command, Reply, Submit, Update
+from ekiden.core.errors import StartupError, WorkerError
+from ekiden.core.handoff import messages as handoff
+from ekiden.core.messages import Command, Hello, Launch, Reply, Update
+from ekiden.curve import guard_server
+from ekiden.worker.memory.copier import Copier
+from ekiden.worker.peers import Peers
 from ekiden.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
+# How often deadlines are checked while there is nothing to compute.
+TICK_MS = 50
+
 
 class Server:
-    def __init__(self, worker: Worker, socket_path: str) -> None:
+    def __init__(self, worker: Worker, launch: Launch) -> None:
         self._worker, self._engine = worker, worker.engine
-        self._fronts: set[bytes] = set()
-        self._decoder = msgspec.msgpack.Decoder(list[Command])
+        self._fronts: dict[bytes, Hello] = {}
+        self._decoder = msgspec.msgpack.Decoder(list[Command | handoff.ReaderMessage])
         self._encoder = msgspec.msgpack.Encoder()
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        # No update is ever dropped, and sending to a front that has gone says so.
-        self._socket.setsockopt(zmq.SNDHWM, 0)
-        self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
-        self._socket.bind(f"ipc://{socket_path}")
+        # No update is ever dropped, and sending to a client that has gone says so.
+        self._socket.sndhwm, self._socket.router_mandatory = 0, 1
+        self._socket.bind(f"ipc://{launch.socket_path}")
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+        self._peers: Peers | None = None
+        if launch.peering and worker.shared_arena:
+            tcp_only = launch.options.cache_transceiver_config.backend == "TCP"
+            self._peers = Peers(self._poller, Copier(worker.shared_arena, tcp_only), launch.peering.key)
+            self._helper = ThreadPoolExecutor(1, "ekiden-step")
+            self._bell, self._ringer = socket.socketpair()
+            self._poller.register(self._bell.fileno(), zmq.POLLIN)
+            worker.wait_for = self._serve_during
+            if launch.peering.host:
+                worker.info.tcp_port = self._listen(launch.peering.host, launch.peering.key)
 
     def run(self) -> NoReturn:
+        busy = False
         while True:
-            if self._engine.idle:
-                self._receive()
-            while self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN.value:
-                self._receive()
-            self._worker.step(self._send_updates)
+            self._listen_for(0 if busy else None if self._engine.idle else TICK_MS)
+            busy = self._worker.step(self._flush)
 
-    def _receive(self) -> None:
-        front, *frames = self._socket.recv_multipart()
+    def _listen(self, host: str, cluster_key: str | None) -> int:
+        # A listener keeps the options that were set when it was bound, so the private socket stays unguarded.
+        if cluster_key:
+            guard_server(self._socket, cluster_key)
         try:
-            commands = self._decoder.decode(frames[-1])
-        except msgspec.DecodeError as error:
-            logger.warning("dropped a malformed message: %r", str(error))
-            return
+            address = socket.getaddrinfo(host, None, socket.AF_INET6 if ":" in host else socket.AF_INET)[0][4][0]
+            self._socket.ipv6 = ":" in host
+            self._socket.bind(f"tcp://[{address}]:*" if ":" in host else f"tcp://{address}:*")
+        except (OSError, zmq.ZMQError) as error:
+            raise StartupError(f"the worker cannot listen on {host}: {error}") from None
+        return int(cast(bytes, self._socket.last_endpoint).rpartition(b":")[2])
+
+    def _serve_during(self, work: Callable[[], None]) -> None:
+        """Answer peers while a long step runs, or each hop of a handoff would wait for one."""
+        done = self._helper.submit(work)
+        done.add_done_callback(lambda _: self._ringer.send(b"\0"))
+        while self._bell.fileno() not in self._listen_for(TICK_MS):
+            self._act()
+        self._bell.recv(1)
+        done.result()
+
+    def _listen_for(self, timeout_ms: int | None) -> dict[object, int]:
+        ready: dict[object, int] = dict(self._poller.poll(timeout_ms))
         now_sec = time.monotonic()
-        for command in commands:
-            if isinstance(command, Submit):
-                self._engine.submit(front, command, now_sec)
-            elif isinstance(command, Cancel):
-                self._engine.cancel(front, command.id)
-            else:
-                self._fronts.add(front)
-                self._send(front, self._worker.info)
+        while self._socket in ready and self._socket.poll(0):
+            self._receive(now_sec)
+        if self._peers:
+            for message in self._peers.receive(ready):
+                self._engine.receive(b"", message, now_sec)
+            if self._peers.copier.fileno() in ready:
+                for ticket, succeeded in self._peers.copier.finished():
+                    self._engine.fetcher.on_read_ended(cast(handoff.Ticket, ticket), 0, succeeded, now_sec)
+        if self._engine.has_deadlines:
+            self._engine.tick(now_sec)
+        return ready
 
-    def _send_updates(self) -> None:
-        updates = self._engine.take_updates()
-        for front in self._fronts | updates.keys():
-            self._send(front, updates.get(front) or Update(self._engine.stats()))
-
-    def _send(self, front: bytes, reply: Reply) -> None:
+    def _receive(self, now_sec: float) -> None:
+        client, *frames = self._socket.recv_multipart()
         try:
-            self._socket.send(front, zmq.SNDMORE)
-            self._socket.send(self._encoder.encode(reply))
+            messages = self._decoder.decode(frames[-1])
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            logger.warning("dropped a malformed message: %.200r", str(error))
+            return
+        for message in messages:
+            if isinstance(message, Hello):
+                self._greet(client, message)
+            else:
+                self._engine.receive(client, message, now_sec)
+
+    def _greet(self, front: bytes, hello: Hello) -> None:
+        self._fronts[front] = hello
+        version, blocks = self._engine.cache.follow() if hello.follow_cache else (0, [])
+        stats = self._engine.stats()
+        self._send(
+            front, msgspec.structs.replace(self._worker.info, stats=stats, cached_blocks=blocks, cache_version=version)
+        )
+
+    def _flush(self) -> None:
+        self._act()
+        updates, changes = self._engine.take_updates(), self._engine.cache.take_changes()
+        for front in self._fronts.keys() | updates.keys():
+            update = updates.get(front) or Update(self._engine.stats())
+            if changes and front in self._fronts and self._fronts[front].follow_cache:
+                update.cache_changes = changes
+            self._send(front, update)
+
+    def _act(self) -> None:
+        while actions := self._engine.take_actions():
+            for action in actions:
+                match action, self._peers:
+                    case handoff.TellReader(client, message), _:
+                        self._send(client, message)
+                    case handoff.Warn(message), _:
+                        logger.warning("%s", message)
+                    case handoff.Exit(reason), _:
+                        raise WorkerError(reason)
+                    case handoff.TellOwner() as told, Peers() as peers:
+                        peers.tell(told)
+                    case handoff.StartRead() as read, Peers() as peers:
+                        peers.start_read(read)
+                    case handoff.AbortRead(ticket), Peers() as peers:
+                        peers.copier.abort(ticket)
+
+    def _send(self, client: bytes, message: Reply | handoff.OwnerMessage) -> None:
+        try:
+            self._socket.send(client, zmq.SNDMORE)
+            self._socket.send(self._encoder.encode(message))
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
-            self._fronts.discard(front)
-            self._engine.drop_client(front)
+            self._fronts.pop(client, None)
+            self._engine.drop_client(client, time.monotonic())

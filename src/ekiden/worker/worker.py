@@ -8,119 +8,113 @@ from pathlib import Path
 from uuid import uuid4
 
 import torch
+from msgspec import structs
 
-from ekiden.core.config import Options
-from ekiden.core.engine import Engine, Limits
+from ekiden.core.engine import Engine
 from ekiden.core.errors import StartupError
-from ekiden.core.messages import Loading, WorkerInfo
-from ekiden.core.spec import ModelSpec
+from ekiden.core.handoff.messages import PROTOCOL, Identity
+from ekiden.core.intake import Limits
+from ekiden.core.messages import Launch, Loading, WorkerInfo
 from ekiden.worker import machine
-from ekiden.worker.kernels import open_backend
 from ekiden.worker.kernels.ops import Setup
-from ekiden.worker.memory.arena import allocate_arena
-from ekiden.worker.model.checkpoint import Checkpoint, RandomWeights
-from ekiden.worker.model.decoder import Decoder
-from ekiden.worker.model.weights import load_weights
+from ekiden.worker.loading import choose_setup, load_decoder
+from ekiden.worker.memory.arena import SharedArena, allocate_arena, share_arena
+from ekiden.worker.memory.exporter import Exporter
 from ekiden.worker.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
 
-DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+# From this many tokens, a step is long enough to be worth a change of thread.
+LONG_STEP_TOKENS = 128
 
 
 class Worker:
-    def __init__(self, folder: Path, spec: ModelSpec, options: Options, report: Callable[[Loading], None]) -> None:
-        setup = _choose_setup(spec, options)
+    def __init__(self, launch: Launch, report: Callable[[Loading], None]) -> None:
+        setup, options = choose_setup(launch), launch.options
         kernels = setup.device.type if options.kernels == "auto" else options.kernels
+        self.shared_arena: SharedArena | None = None
         try:
-            self.runner = _load(folder, setup, kernels, options, report)
+            decoder, fingerprint = load_decoder(launch, setup, kernels, report)
+            report(Loading("kernels", 0, 1))
+            self.runner = Runner(decoder, self._allocate(launch, setup))
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise StartupError(
                 f"too little memory on {setup.device}; try a lower max_num_tokens or free_gpu_memory_fraction: {error}"
             ) from None
-        pages = len(self.runner.cache.arena)
-        max_seq_len = min(setup.max_positions, pages * setup.tokens_per_block)
-        if max_seq_len < setup.max_positions:
-            logger.warning(
-                "the KV cache holds %d tokens, so the context is cut from %d to that", max_seq_len, setup.max_positions
-            )
-        max_prompt_len = max_seq_len if options.enable_chunked_prefill else min(max_seq_len, options.max_num_tokens)
-        self.engine = Engine(options, Limits(spec.vocab_size, pages, max_seq_len, max_prompt_len))
+        limits, worker_id = _fit_limits(launch, setup, len(self.runner.cache.arena)), uuid4().hex[:12]
+        dtype = str(setup.dtype).removeprefix("torch.")
+        identity = None
+        if launch.peering and self.shared_arena:
+            folder, (host, key) = Path(launch.socket_path).parent, structs.astuple(launch.peering)
+            self.exporter = Exporter(self.shared_arena, folder, host, guarded=key is not None)
+            likeness = {"protocol": PROTOCOL, "weights": fingerprint, "dtype": dtype, "kernels": kernels}
+            likeness |= {"tokens_per_block": str(setup.tokens_per_block), "page_layout": self.runner.ops.page_layout}
+            likeness |= {name: str(getattr(setup.spec, name)) for name in ("rope", "norm_eps", "heads", "kv_heads")}
+            identity = Identity(worker_id, likeness, self.exporter.source)
+        self.engine = Engine(options, limits, identity)
         self.overlap = not options.disable_overlap_scheduler
+        # Runs a long call of the runner, which shares no state with the engine.
+        self.wait_for: Callable[[Callable[[], None]], None] = lambda work: work()
+        self._long_step = False
         self.info = WorkerInfo(
-            id=uuid4().hex[:12],
+            id=worker_id,
             pid=os.getpid(),
+            role=launch.role,
             device=str(setup.device),
             device_name=machine.device_name(setup.device),
             kernels=kernels,
-            dtype=str(setup.dtype).removeprefix("torch."),
+            dtype=dtype,
             cpu_threads=setup.threads,
             tokens_per_block=setup.tokens_per_block,
-            pages=pages,
+            pages=limits.pages,
             context_length=setup.max_positions,
-            max_seq_len=max_seq_len,
-            max_prompt_len=max_prompt_len,
+            max_seq_len=limits.max_seq_len,
+            max_prompt_len=limits.max_prompt_len,
             stats=self.engine.stats(),
         )
 
-    def step(self, send_updates: Callable[[], None]) -> None:
-        """Start one step. With overlap, the step before is read while this one's forward pass runs."""
-        plan = self.engine.schedule(time.monotonic())
+    def step(self, flush: Callable[[], None]) -> bool:
+        """Start one step, and say whether there was work. With overlap, the one before is read meanwhile."""
+        plan, committed = self.engine.schedule(time.monotonic()), False
         if plan:
             self.runner.forward(plan)
         if self.overlap:
-            self._commit()
-            send_updates()
+            committed = self._commit()
+            flush()
         if plan:
-            self.runner.sample()
+            self._long_step = len(plan.tokens) >= LONG_STEP_TOKENS
+            self._run(self.runner.sample, blocks=not self.runner.ops.asynchronous)
         if not self.overlap:
             self._commit()
-            send_updates()
+            flush()
+        return committed or plan is not None
 
-    def _commit(self) -> None:
-        if result := self.runner.read():
-            self.engine.commit(result, time.monotonic())
+    def _commit(self) -> bool:
+        if not self.runner.has_unread_step:
+            return False
+        self._run(self.runner.wait, blocks=self.runner.ops.asynchronous)
+        self.engine.commit(self.runner.read(), time.monotonic())
+        return True
+
+    def _run(self, work: Callable[[], None], blocks: bool) -> None:
+        if blocks and self._long_step:
+            self.wait_for(work)
+        else:
+            work()
+
+    def _allocate(self, launch: Launch, setup: Setup) -> torch.Tensor:
+        config, free_bytes = launch.options.kv_cache_config, machine.share_of_memory(setup.device, launch)
+        if launch.peering is None:
+            return allocate_arena(setup, config, free_bytes)
+        self.shared_arena = share_arena(setup, config, free_bytes)
+        return self.shared_arena.tensor
 
 
-def _choose_setup(spec: ModelSpec, options: Options) -> Setup:
-    dtype = spec.dtype if options.dtype == "auto" else options.dtype
-    if dtype not in DTYPES:
-        raise StartupError(
-            f"the checkpoint's dtype {dtype!r} is not supported; set dtype to one of {', '.join(DTYPES)}"
+def _fit_limits(launch: Launch, setup: Setup, pages: int) -> Limits:
+    longest = min(setup.max_positions, pages * setup.tokens_per_block)
+    if longest < setup.max_positions:
+        logger.warning(
+            "the KV cache holds %d tokens, so the context is cut from %d to that", longest, setup.max_positions
         )
-    if (options.max_seq_len or 0) > spec.context_length:
-        raise StartupError(f"max_seq_len {options.max_seq_len} exceeds the model's context of {spec.context_length}")
-    return Setup(
-        spec=spec,
-        dtype=DTYPES[dtype],
-        device=machine.choose_device("cpu" if (options.device, options.kernels) == ("auto", "cpu") else options.device),
-        threads=options.cpu_threads or machine.usable_cores(),
-        tokens_per_block=options.kv_cache_config.tokens_per_block,
-        max_rows=options.max_num_tokens,
-        max_sequences=options.max_batch_size,
-        max_positions=options.max_seq_len or spec.context_length,
-    )
-
-
-def _load(folder: Path, setup: Setup, kernels: str, options: Options, report: Callable[[Loading], None]) -> Runner:
-    spec, device = setup.spec, setup.device
-    if kernels == "cpu" and device.type != "cpu":
-        raise StartupError(f"the cpu kernels cannot run on {device}")
-    weight_bytes = (spec.layer_weights + spec.head_weights * (1 if spec.tied_head else 2)) * setup.dtype.itemsize
-    if weight_bytes > (free := machine.free_bytes(device)):
-        raise StartupError(
-            f"too little memory: the weights take {weight_bytes / 2**30:.1f} GiB, and {device} has "
-            f"{free / 2**30:.1f} GiB free"
-        )
-    dummy = options.load_format == "dummy"
-    source = RandomWeights(setup.dtype, device) if dummy else Checkpoint(folder, setup.dtype, device)
-    torch.set_num_threads(setup.threads)
-    ops = open_backend(kernels, setup)
-    decoder = Decoder(ops, load_weights(source, ops, lambda done, total: report(Loading("weights", done, total))))
-    if kernels != "reference":
-        # Torch's idle threads spin, and would take cores from the kernels and the front.
-        torch.set_num_threads(1)
-    report(Loading("kernels", 0, 1))
-    runner = Runner(decoder, allocate_arena(setup, options.kv_cache_config, machine.free_bytes(device)))
-    report(Loading("kernels", 1, 1))
-    return runner
+    longest_prompt = longest if launch.options.enable_chunked_prefill else min(longest, setup.max_rows)
+    return Limits(setup.spec.vocab_size, pages, longest, longest_prompt)

@@ -1,5 +1,6 @@
 """Sources of tensors: a folder of safetensors files, or random numbers."""
 
+from hashlib import blake2b
 from pathlib import Path
 from typing import Protocol
 
@@ -88,3 +89,24 @@ class RandomWeights:
 
     def left(self) -> set[str]:
         return set()
+
+
+class Fingerprinted:
+    """Sums every byte that is taken, so that workers with different weights under one name can tell."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._hash = source, blake2b(digest_size=8)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._hash.hexdigest()
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._source.take(name, shape)
+        # Hashing the bytes themselves would take longer than loading them. Any change to one weight changes a sum.
+        words = tensor.view(torch.int64).view(-1, tensor.shape[-1] * tensor.element_size() // 8)
+        self._hash.update(torch.cat([words.sum(0), words.sum(1)]).cpu().numpy().tobytes())
+        return tensor
+
+    def left(self) -> set[str]:
+        return self._source.left()

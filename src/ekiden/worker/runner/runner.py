@@ -48,13 +48,19 @@ class Runner:
         if self._sampled_event:
             self._sampled_event.record()
 
-    def read(self) -> StepResult | None:
-        """Wait for the step that was sampled last, if it has not been read."""
-        sampled, self._sampled = self._sampled, None
-        if sampled is None:
-            return None
+    @property
+    def has_unread_step(self) -> bool:
+        return self._sampled is not None
+
+    def wait(self) -> None:
+        """Block until the step that was sampled last is done."""
         if self._sampled_event:
             self._sampled_event.synchronize()
+
+    def read(self) -> StepResult:
+        """Call it after `wait`."""
+        sampled, self._sampled = self._sampled, None
+        assert sampled is not None
         return self._sampler.read(sampled)
 
 

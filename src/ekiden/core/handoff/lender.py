@@ -1,0 +1,155 @@
+"""The owner's side of a handoff.
+
+A lease is a sequence that is scheduled like any other, samples nothing, and keeps its pages until it is released.
+The owner promises nothing while the reader copies. It only answers afterwards whether it kept the pages all along.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+from ekiden.core.handoff.messages import Abandon, Action, Ask, Id, Identity, Offer, Release, TellReader, Verdict, Warn
+from ekiden.core.intake import Intake
+from ekiden.core.messages import Scored
+from ekiden.core.scheduler import Scheduler
+from ekiden.core.sequence import Sequence, State
+
+# How long an impatient ask may wait for admission.
+IMPATIENCE_SEC = 0.5
+# Ended fetches to remember, so that a repeated message repeats no work. Forgetting one is safe.
+REMEMBERED_FETCHES = 4096
+
+
+@dataclass(slots=True)
+class Lease:
+    id: Id
+    ask: Ask
+    sequence: Sequence
+    blocks: int
+    next_block: int  # the first not yet offered
+    spoke_sec: float
+    scores: list[Scored] = field(default_factory=list)  # not yet offered
+
+
+class Lender:
+    def __init__(
+        self,
+        identity: Identity,
+        timeout_sec: float,
+        intake: Intake,
+        scheduler: Scheduler,
+        room: Callable[[], int],
+        actions: list[Action],
+    ) -> None:
+        """`room` gives the pages that would fit beside this worker's own fetches."""
+        self.leases: dict[Id, Lease] = {}  # by fetch
+        self._identity, self._timeout_sec, self._intake = identity, timeout_sec, intake
+        self._scheduler, self._room, self._actions = scheduler, room, actions
+        self._block_size = scheduler.cache.block_size
+        self._counter = count()
+        self._ended: OrderedDict[Id, Id | None] = OrderedDict()  # by fetch: its lease, if that held to its release
+
+    def on_ask(self, client: bytes, ask: Ask, now_sec: float) -> None:
+        if ask.fetch in self.leases or ask.fetch in self._ended:
+            return
+        if refusal := self._refusal(ask):
+            self._remember(ask.fetch, None)
+            self._actions.append(TellReader(client, refusal))
+            return
+        sequence = self._intake.make_sequence(client, ask.request, now_sec)
+        sequence.lent_for = ask.fetch
+        blocks = len(sequence.tokens) // self._block_size
+        self.leases[ask.fetch] = Lease(self._mint(), ask, sequence, blocks, ask.first_block, now_sec)
+        self._scheduler.add(sequence)
+
+    def on_release(self, client: bytes, release: Release, now_sec: float) -> None:
+        lease = self.leases.get(release.fetch)
+        if lease and lease.id == release.lease:
+            self._end(lease, now_sec, held=True)
+        held = self._ended.get(release.fetch) == release.lease
+        reason = "" if held else "the lease is unknown"
+        self._actions.append(TellReader(client, Verdict(release.fetch, release.lease, held, reason)))
+
+    def on_abandon(self, abandon: Abandon, now_sec: float) -> None:
+        if lease := self.leases.get(abandon.fetch):
+            self._end(lease, now_sec, held=False)
+        elif abandon.fetch not in self._ended:
+            self._remember(abandon.fetch, None)
+
+    def on_progress(self, sequence: Sequence, scores: list[Scored], now_sec: float) -> None:
+        """The sequence was admitted, or all ranks have finished a step of it."""
+        if sequence.lent_for and (lease := self.leases.get(sequence.lent_for)):
+            lease.scores += scores
+            if sequence.computed // self._block_size > lease.next_block:
+                self._offer(lease, sequence.computed // self._block_size, now_sec)
+
+    def on_stopping(self, sequence: Sequence) -> None:
+        """The scheduler is about to take the sequence's pages."""
+        if sequence.lent_for and (lease := self.leases.pop(sequence.lent_for, None)):
+            self._remember(lease.ask.fetch, None)
+            self._deny(lease, "the owner needed the pages")
+
+    def drop(self, gone: Callable[[Lease], bool], now_sec: float) -> None:
+        for lease in [lease for lease in self.leases.values() if gone(lease)]:
+            self._revoke(lease, "the reader was given up", now_sec)
+
+    def tick(self, now_sec: float) -> None:
+        room = self._room()
+        for lease in list(self.leases.values()):
+            waiting, silence_sec = lease.sequence.state is State.WAITING, now_sec - lease.spoke_sec
+            if lease.next_block == lease.blocks:
+                if silence_sec > self._timeout_sec:
+                    self._revoke(lease, "the lease expired", now_sec)
+            elif waiting and lease.blocks > room:
+                self._revoke(lease, "it does not fit beside the owner's own fetches", now_sec)
+            elif waiting and not lease.ask.patient and now_sec - lease.sequence.arrived_sec > IMPATIENCE_SEC:
+                self._revoke(lease, "the owner is busy", now_sec)
+            elif silence_sec > self._timeout_sec / 4:
+                self._offer(lease, lease.next_block, now_sec)
+
+    def _refusal(self, ask: Ask) -> Verdict | None:
+        if ask.owner != self._identity.id:
+            return Verdict(ask.fetch, None, False, "another worker now has this address")
+        ours = self._identity.likeness
+        for name in sorted(ours.keys() | ask.likeness.keys()):
+            if ours.get(name) != ask.likeness.get(name):
+                reason = f"{name} differs: {ours.get(name)!r} on {ask.owner}, {ask.likeness.get(name)!r} on the reader"
+                self._actions.append(Warn(f"no pages are lent to worker {ask.fetch[0]!r}: {reason}"))
+                return Verdict(ask.fetch, None, False, reason, unlike=True)
+        blocks, spare = divmod(len(ask.request.tokens), self._block_size)
+        whole = spare == 1 and 0 <= ask.first_block < blocks and ask.request.prompt_len == len(ask.request.tokens)
+        problem = self._intake.find_problem(ask.request)
+        if problem or not whole or ask.request.sampling.max_tokens or ask.request.fetch:
+            return Verdict(ask.fetch, None, False, problem or "the ask is malformed")
+        return None
+
+    def _mint(self) -> Id:
+        return self._identity.id, next(self._counter)
+
+    def _offer(self, lease: Lease, end_block: int, now_sec: float) -> None:
+        sequence, scores = lease.sequence, []
+        if pages := sequence.pages[lease.next_block : end_block]:
+            scores, lease.scores = lease.scores, []
+        source = self._identity.source
+        offer = Offer(lease.ask.fetch, lease.id, lease.next_block, pages, source, sequence.cached_tokens, scores)
+        self._actions.append(TellReader(sequence.client, offer))
+        lease.next_block, lease.spoke_sec = end_block, now_sec
+
+    def _revoke(self, lease: Lease, reason: str, now_sec: float) -> None:
+        self._end(lease, now_sec, held=False)
+        self._deny(lease, reason)
+
+    def _deny(self, lease: Lease, reason: str) -> None:
+        """Only a courtesy, which spares the reader a wait: its release would get the same answer."""
+        self._actions.append(TellReader(lease.sequence.client, Verdict(lease.ask.fetch, lease.id, False, reason)))
+
+    def _end(self, lease: Lease, now_sec: float, held: bool) -> None:
+        del self.leases[lease.ask.fetch]
+        self._remember(lease.ask.fetch, lease.id if held else None)
+        self._scheduler.end(lease.sequence, now_sec)
+
+    def _remember(self, fetch: Id, held_lease: Id | None) -> None:
+        self._ended[fetch] = held_lease
+        if len(self._ended) > REMEMBERED_FETCHES:
+            self._ended.popitem(last=False)

@@ -1,0 +1,84 @@
+"""A worker's connections to the owners that it fetches from: one for messages, and a transport for pages."""
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import msgspec
+import zmq
+
+from ekiden.core.handoff.messages import OwnerMessage, StartRead, TellOwner
+from ekiden.core.messages import Peer, PeerLost
+from ekiden.curve import guard_client
+from ekiden.worker.memory.copier import Copier
+
+logger = logging.getLogger(__name__)
+
+# A connection that ends, or cannot be made.
+_LOSS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
+
+
+class _Line(NamedTuple):
+    socket: "zmq.Socket[bytes]"
+    monitor: "zmq.Socket[bytes]"
+
+
+class Peers:
+    def __init__(self, poller: zmq.Poller, copier: Copier, cluster_key: str | None) -> None:
+        self.copier, self._poller, self._cluster_key = copier, poller, cluster_key
+        self._lines: dict[str, _Line] = {}  # by incarnation: an address may pass to another worker
+        self._unreachable: list[str] = []
+        self._decoder = msgspec.msgpack.Decoder(OwnerMessage)
+        poller.register(copier.fileno(), zmq.POLLIN)
+
+    def tell(self, action: TellOwner) -> None:
+        """Never blocks: ZeroMQ queues whatever a slow peer has not taken."""
+        try:
+            line = self._lines.get(action.owner.id) or self._dial(action.owner)
+            line.socket.send(msgspec.msgpack.encode([action.message]), zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            logger.warning("cannot reach worker %r at %r: %s", action.owner.id, action.owner.address, error)
+            self._unreachable.append(action.owner.id)
+
+    def start_read(self, action: StartRead) -> None:
+        address = action.owner.address
+        host = urlsplit(address).hostname if address.startswith("tcp://") else None
+        self.copier.read(action.ticket, action.owner.id, host or "127.0.0.1", action.source, action.pairs)
+
+    def receive(self, ready: dict[object, int]) -> Iterator[OwnerMessage | PeerLost]:
+        for peer_id, line in list(self._lines.items()):
+            while line.socket in ready and line.socket.poll(0):
+                try:
+                    yield self._decoder.decode(line.socket.recv_multipart()[-1])
+                except msgspec.DecodeError as error:
+                    logger.warning("dropped a malformed message of worker %r: %r", peer_id, str(error))
+            if line.monitor in ready:
+                self._hang_up(peer_id)
+                yield PeerLost(peer_id)
+        while self._unreachable:
+            yield PeerLost(self._unreachable.pop())
+
+    def _dial(self, owner: Peer) -> _Line:
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        socket.linger = socket.sndhwm = socket.rcvhwm = 0
+        socket.ipv6 = "[" in owner.address
+        if self._cluster_key and owner.address.startswith("tcp://"):
+            guard_client(socket, self._cluster_key)
+        line = self._lines[owner.id] = _Line(socket, socket.get_monitor_socket(_LOSS))
+        for each in line:
+            self._poller.register(each, zmq.POLLIN)
+        try:
+            socket.connect(owner.address)
+        except zmq.ZMQError:
+            self._hang_up(owner.id)
+            raise
+        return line
+
+    def _hang_up(self, peer_id: str) -> None:
+        line = self._lines.pop(peer_id)
+        line.socket.disable_monitor()
+        for each in line:
+            self._poller.unregister(each)
+            each.close(linger=0)
+        self.copier.forget(peer_id)
