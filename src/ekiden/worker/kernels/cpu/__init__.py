@@ -1,1 +1,4 @@
-"""Numba kernels."""
+"""Numba kernels, run by a small team of threads.
+
+`backend` records a step as a `program`, `team` runs it, and `library` supplies the code compiled from `native`.
+"""

@@ -62,13 +62,7 @@ class CpuBackend(Backend[Packed]):
     def record(self, forward: Callable[[], None], cache: Cache) -> None:
         self._cache, self._recorded, self._kept = cache, [], []
         forward()
-        # Backwards, so that each entry can name the matrix after it.
-        entries, next_matrix = [], (0, 0, 0)
-        for op, block_rows, parts in reversed(self._recorded):
-            entries.append(encode(op, block_rows, parts, next_matrix))
-            if isinstance(op, program.Matmul):
-                next_matrix = op.strips, op.depth, parts
-        self._step = Program(*reversed(entries))
+        self._step = Program(*program.encode_all(self._recorded))
 
     def embed(self, table: Packed, out: Tensor) -> None:
         inputs = self._tokens.ctypes.data, self._slots.ctypes.data, self._keep(self._cache.last_tokens)

@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple
 LANES = 16
 # The columns of a tile, and of a strip of weights or keys: one stream from memory is faster than two.
 PANEL = 2 * LANES
-ENTRY_BYTES = 192
+ENTRY_BYTES = 256
 BY_SPAN = 0  # The blocks are the step's spans.
 
 Values = Annotated[Any, "values"]  # in the model's dtype
@@ -29,10 +29,14 @@ class Header(NamedTuple):
     kind: int
     block_rows: int  # or `BY_SPAN`
     parts: int
-    # The next matrix that the program will need, to be prefetched.
+    # What the program will need next, to be prefetched.
     next_strips: Values
     next_depth: int
     next_panels: int
+    to_attention: int  # the distance in entries to the next attention, or 0
+
+
+HEADER_WORDS = len(Header._fields)
 
 
 class Embed(NamedTuple):
@@ -154,8 +158,21 @@ def _layout(record: Any) -> struct.Struct:
 _ENCODINGS = {record: (kind, _layout(record)) for kind, record in enumerate(OPS, 1)}
 
 
-def encode(op: Op, block_rows: int, parts: int = 1, next_matrix: tuple[int, int, int] = (0, 0, 0)) -> bytes:
+def encode(op: Op, block_rows: int, parts: int = 1, upcoming: tuple[int, ...] = (0, 0, 0, 0)) -> bytes:
     """One entry of a program."""
     kind, layout = _ENCODINGS[type(op)]
     fields = (*op[0], *op[1:]) if isinstance(op[0], Heads) else op
-    return layout.pack(kind, block_rows, parts, *next_matrix, *fields)
+    return layout.pack(kind, block_rows, parts, *upcoming, *fields)
+
+
+def encode_all(ops: list[tuple[Op, int, int]]) -> list[bytes]:
+    """Entries for ops, each given with its `block_rows` and `parts`, that name the matmul and attention after them."""
+    entries, next_matrix, next_attention = [], (0, 0, 0), None
+    for index, (op, block_rows, parts) in reversed(list(enumerate(ops))):
+        to_attention = 0 if next_attention is None else next_attention - index
+        entries.append(encode(op, block_rows, parts, (*next_matrix, to_attention)))
+        if isinstance(op, Matmul):
+            next_matrix = op.strips, op.depth, parts
+        elif isinstance(op, Attention):
+            next_attention = index
+    return entries[::-1]

@@ -43,7 +43,7 @@ class _Tile(NamedTuple):
 
     segment: Segment
     following: Segment
-    keys: int  # how many of the segment's the last line sees
+    keys: int  # how many of the segment's keys its last line sees
     height: int
     prefetches: bool
 
@@ -98,7 +98,8 @@ def _following(op: Attention, task: Task, start: int) -> Segment:
         start = 0
         if not task.last:
             span, head = (span, head + 1) if head + 1 < task.parts else (span + 1, 0)
-    return _segment(op, span, head, start)  # type: ignore[no-any-return]
+    following: Segment = _segment(op, span, head, start)
+    return following
 
 
 @inlined

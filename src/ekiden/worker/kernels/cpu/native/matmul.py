@@ -3,6 +3,7 @@
 import numpy as np
 
 from ekiden.worker.kernels.cpu.native.exponential import LOG2_E, exp2
+from ekiden.worker.kernels.cpu.native.lookahead import next_history
 from ekiden.worker.kernels.cpu.native.pointers import (
     Pointer,
     address_of,
@@ -21,6 +22,8 @@ from ekiden.worker.kernels.cpu.program import LANES, PANEL, Matmul
 _TILE_SIZE = TILE_ROWS * PANEL
 # How many terms ahead of the reading a lone tile prefetches: enough to cover memory's latency, within the L1 cache.
 _LEAD = 64
+# About how many elements memory delivers while a full tile takes one term.
+_PACE = 14
 
 
 @kernel
@@ -41,8 +44,7 @@ def matmul(op: Matmul, task: Task) -> None:
             _part(op, rows, x, panel, cut, op.depth, streaming(following, PANEL), sums)
         else:
             share = min(share, PANEL - fetched)
-            next_x = op.x + (row + rows if row + rows < task.end_row else task.first_row) * op.depth
-            ahead = Prefetch(following + fetched * op.depth, share, next_x, TILE_ROWS)
+            ahead = _spread(op, task, row + rows, following + fetched * op.depth, share)
             _part(op, rows, x, panel, np.int64(0), op.depth, ahead, sums)
             fetched += share
         if address_of(op.unrounded_out):
@@ -62,10 +64,21 @@ def _part(
 
 
 @inlined
+def _spread(op: Matmul, task: Task, next_row: int, weights: Pointer, share: int) -> Prefetch:
+    """A share of the next weights, and with what bandwidth is left the coming attention's pages or the next rows."""
+    if share < _PACE:
+        history, length = next_history(task.upcoming, (_PACE - share) * op.depth, op.x)
+        if length:
+            return Prefetch(weights, share, history, (length + op.depth - 1) // op.depth)
+    next_x = op.x + (next_row if next_row < task.end_row else task.first_row) * op.depth
+    return Prefetch(weights, share, next_x, TILE_ROWS)
+
+
+@inlined
 def _next_panel(op: Matmul, task: Task) -> Pointer:
     """The panel that this thread is likeliest to need next."""
     if task.last:
-        return task.next_panel
+        return task.upcoming.panel
     return op.strips + (task.part + 1 if task.part + 1 < task.parts else 0) * PANEL * op.depth
 
 

@@ -41,7 +41,7 @@ def _logits_at(logits: Pointer, token: int, vocab: int) -> Vector:
 
 @kernel
 def _likeliest(logits: Pointer, vocab: int) -> int:
-    # x - x is NaN for both infinities, so -inf is first lifted out of the way.
+    # Zero times a NaN or an infinity is NaN; -inf is allowed, so it is first lifted to zero.
     peak, poison = splat(-math.inf), splat(0.0)
     for token in range(0, vocab, LANES):
         part = _logits_at(logits, token, vocab)
@@ -163,7 +163,8 @@ def _just_below(logits: Pointer, vocab: int, bound: float) -> float:
     for token in range(0, vocab, LANES):
         part = _logits_at(logits, token, vocab)
         peak = maximum(peak, where(part < bound, part, -math.inf))
-    return greatest(peak)  # type: ignore[no-any-return]
+    below: float = greatest(peak)
+    return below
 
 
 @kernel

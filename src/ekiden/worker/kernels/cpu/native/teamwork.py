@@ -29,12 +29,13 @@ from ekiden.worker.kernels.cpu.native.pointers import Pointer, address_of, point
 from ekiden.worker.kernels.cpu.native.rowwise import add_norm, embed, gather, rope_write
 from ekiden.worker.kernels.cpu.native.sampling import sample, score
 from ekiden.worker.kernels.cpu.native.target import inlined, kernel
-from ekiden.worker.kernels.cpu.native.task import Task
+from ekiden.worker.kernels.cpu.native.task import Task, Upcoming
 from ekiden.worker.kernels.cpu.program import (
     CLOSED,
     CONDITION,
     ENTRY,
     ENTRY_BYTES,
+    HEADER_WORDS,
     MEMBERS,
     MUTEX,
     PANEL,
@@ -48,7 +49,8 @@ from ekiden.worker.kernels.cpu.program import (
     Header,
 )
 
-_HEADER_WORDS = len(Header._fields)
+# A thread's private words lie after its queue, on a cache line of their own.
+_CURSOR = TEAM_STRIDE // 2
 # Spinning covers the wait for another thread's last task, and yielding the Python between two steps.
 _SPINS, _YIELDS = 500, 1000
 # A spinning thread keeps memory busy with its next weights, at about memory's pace and well within the L2 cache.
@@ -95,6 +97,11 @@ def _queue(team: Pointer, member: int) -> Pointer:
 
 
 @inlined
+def _share(team: Pointer, member: int, tasks: int) -> tuple[int, int]:
+    return tasks * member // team[MEMBERS], tasks * (member + 1) // team[MEMBERS]
+
+
+@inlined
 def _count_blocks(team: Pointer, header: Header) -> int:
     return int((team[ROWS] + header.block_rows - 1) // header.block_rows if header.block_rows else team[SPANS])
 
@@ -103,7 +110,7 @@ def _count_blocks(team: Pointer, header: Header) -> int:
 def _open(team: Pointer, member: int, entry: int, like: Pointer) -> None:
     while True:
         header = read(pointer_to(entry, np.int64), Header, like)
-        tasks, members = _count_blocks(team, header) * header.parts, team[MEMBERS]
+        tasks = _count_blocks(team, header) * header.parts
         if tasks != 1:
             break
         # Not worth anyone else's attention.
@@ -111,8 +118,8 @@ def _open(team: Pointer, member: int, entry: int, like: Pointer) -> None:
         entry += ENTRY_BYTES
     atomic_store(team + UNFINISHED, tasks)
     atomic_store(team + ENTRY, entry if tasks else 0)
-    for owner in range(members):
-        start, end = tasks * owner // members, tasks * (owner + 1) // members
+    for owner in range(team[MEMBERS]):
+        start, end = _share(team, owner, tasks)
         # Once the last task is dealt, the op may finish and the queues may be dealt again: leave empty ones alone.
         if start < end:
             atomic_store(_queue(team, owner), end << 32 | start)
@@ -149,11 +156,11 @@ def _wait(team: Pointer, phase: int, next_panel: int, fetched: int) -> int:
 @kernel
 def _run(team: Pointer, member: int, entry: int, index: int, last: bool, like: Pointer) -> Pointer:
     """Run one task, and return where this thread will begin the next matmul."""
-    header, op = read(pointer_to(entry, np.int64), Header, like), pointer_to(entry, np.int64) + _HEADER_WORDS
+    header, op = read(pointer_to(entry, np.int64), Header, like), pointer_to(entry, np.int64) + HEADER_WORDS
     block, part = divmod(index, header.parts)
     first_row, end_row = block * header.block_rows, min((block + 1) * header.block_rows, team[ROWS])
-    next_panel = header.next_strips + header.next_panels * member // team[MEMBERS] * PANEL * header.next_depth
-    task = Task(block, part, header.parts, first_row, end_row, last, member, next_panel)
+    upcoming = _upcoming(team, member, entry, header)
+    task = Task(block, part, header.parts, first_row, end_row, last, member, upcoming)
     if header.kind == program.MATMUL:
         matmul(read(op, program.Matmul, like), task)
     elif header.kind == program.ATTENTION:
@@ -172,4 +179,16 @@ def _run(team: Pointer, member: int, entry: int, index: int, last: bool, like: P
                 sample(read(op, program.Sample, like), row, member)
             else:
                 score(read(op, program.Score, like), row)
-    return next_panel
+    return upcoming.panel
+
+
+@inlined
+def _upcoming(team: Pointer, member: int, entry: int, header: Header) -> Upcoming:
+    first_span, end_span = _share(team, member, team[SPANS])
+    return Upcoming(
+        header.next_strips + _share(team, member, header.next_panels)[0] * PANEL * header.next_depth,
+        entry + header.to_attention * ENTRY_BYTES if header.to_attention else 0,
+        first_span,
+        end_span,
+        _queue(team, member) + _CURSOR,
+    )
