@@ -23,10 +23,11 @@ def audit_pages(engine):
     assert indexed == sorted(pool.published)
 
     for sequence in holders:
-        assert len(sequence.pages) * engine.cache.block_size >= sequence.scheduled >= sequence.computed
+        room = len(sequence.pages) * engine.cache.block_size
+        assert room >= sequence.scheduled >= sequence.computed, "a sequence's counters are out of order"
         for page in sequence.pages[sequence.published :]:
             assert holds[page] == 1 and page not in pool._blocks, "a page still to be written is not private"
-    assert all(sequence.in_flight for sequence in scheduler._leaving)
+    assert all(sequence.in_flight for sequence in scheduler._leaving), "a stopped sequence keeps its pages"
     assert all(sequence.state is State.RUNNING for sequence in scheduler.running)
     assert sorted([*scheduler._free_slots, *(sequence.slot for sequence in holders)]) == list(
         range(scheduler._options.max_batch_size)

@@ -65,9 +65,9 @@ class Lender:
 
     def on_release(self, client: bytes, release: Release, now_sec: float) -> None:
         lease = self.leases.get(release.fetch)
-        if lease and lease.id == release.lease:
+        held = release.lease == (lease.id if lease else self._ended.get(release.fetch))
+        if lease and held:
             self._end(lease, now_sec, held=True)
-        held = self._ended.get(release.fetch) == release.lease
         reason = "" if held else "the lease is unknown"
         self._actions.append(TellReader(client, Verdict(release.fetch, release.lease, held, reason)))
 

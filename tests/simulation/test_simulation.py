@@ -1,0 +1,29 @@
+from collections import Counter
+
+import pytest
+
+from tests.simulation.cluster import simulate
+from tests.simulation.sabotage import SABOTAGES, first_failure
+from tests.simulation.world import FAULTS
+
+EXPECTED = [
+    *FAULTS,
+    *("fetch", "miss", "move", "preemption", "exit"),
+    *("the lease expired", "the owner needed the pages", "it does not fit beside the owner's own fetches"),
+]
+
+
+@pytest.mark.slow
+def test_a_thousand_seeds_of_faults():
+    seen = sum(map(simulate, range(1000)), Counter())
+    assert [event for event in EXPECTED if seen[event] < 10] == []
+
+
+def test_a_seed_replays_exactly():
+    assert [simulate(seed) for seed in range(20)] == [simulate(seed) for seed in range(20)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SABOTAGES)
+def test_a_broken_rule_is_caught(name):
+    assert first_failure(name, range(5000))
