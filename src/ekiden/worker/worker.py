@@ -48,7 +48,7 @@ class Worker:
             folder, (host, key) = Path(launch.socket_path).parent, structs.astuple(launch.peering)
             self.exporter = Exporter(self.shared_arena, folder, host, guarded=key is not None)
             likeness = {"protocol": PROTOCOL, "weights": fingerprint, "dtype": dtype, "kernels": kernels}
-            likeness |= {"tokens_per_block": str(setup.tokens_per_block), "page_layout": self.runner.ops.page_layout}
+            likeness |= {"tokens_per_block": str(setup.tokens_per_block)}
             likeness |= {name: str(getattr(setup.spec, name)) for name in ("rope", "norm_eps", "heads", "kv_heads")}
             identity = Identity(worker_id, likeness, self.exporter.source)
         self.engine = Engine(options, limits, identity)

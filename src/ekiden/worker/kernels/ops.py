@@ -79,8 +79,6 @@ class Backend(ABC, Generic[Matrix]):
     asynchronous = False
     # The most rows that `logits` takes at once.
     max_logit_rows = 64
-    # Names the order within a page, if that differs between machines.
-    page_layout = ""
     # The matrix that `logits` will be given. It is set before `record`, for a back end that compiles for its shape.
     head_matrix: Matrix
 
