@@ -4,15 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ekiden.core.config import KvCacheConfig
+    from ekiden.core.config import CacheTransceiverConfig, KvCacheConfig
     from ekiden.core.errors import EkidenError, RequestError, StartupError, WorkerError
     from ekiden.front.llm import LLM
-    from ekiden.front.params import SamplingParams
+    from ekiden.front.params import ConversationParams, SamplingParams
     from ekiden.front.results import CompletionOutput, Logprob, RequestOutput
 
 __all__ = [
     "LLM",
+    "CacheTransceiverConfig",
     "CompletionOutput",
+    "ConversationParams",
     "EkidenError",
     "KvCacheConfig",
     "Logprob",

@@ -103,7 +103,7 @@ def submits(folder):
     return [command for message in messages_received(folder) for command in message if isinstance(command, Submit)]
 
 
-def eventually(condition, timeout_sec=120):
+def eventually(condition, timeout_sec=60):
     deadline = time.monotonic() + timeout_sec
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"

@@ -1,6 +1,5 @@
 """Flags, YAML and the commands, on the scripted worker."""
 
-import os
 import signal
 import socket
 import subprocess
@@ -14,7 +13,7 @@ import typer
 from ekiden import StartupError, cli
 from ekiden.cli.flags import engine_flags
 from ekiden.front.text.tokenizer import Tokenizer
-from tests.front.helpers import SCRIPTED_EKIDEN, USES_COMPLETIONS, eventually, serve, submits, write_model
+from tests.front.helpers import SCRIPTED_EKIDEN, USES_COMPLETIONS, serve, submits, write_model
 
 pytestmark = USES_COMPLETIONS
 
@@ -117,7 +116,7 @@ def test_a_signal_stops_the_server_and_tells_its_clients(model, tmp_path, number
 
 
 @pytest.mark.slow
-def test_defaults_a_missing_template_and_a_dead_worker(tmp_path):
+def test_defaults_and_a_missing_template(tmp_path):
     model = write_model(tmp_path / "model", template=None, generation={"temperature": 0.25, "top_k": 5})
     with serve(SCRIPTED_EKIDEN, tmp_path, model) as server, server.client() as client:
         with pytest.raises(openai.BadRequestError, match="no chat template"):
@@ -125,9 +124,6 @@ def test_defaults_a_missing_template_and_a_dead_worker(tmp_path):
         client.completions.create(model=str(model), prompt="hi", extra_body={"top_k": 0})
         sampling = submits(model)[-1].sampling
         assert (sampling.temperature, sampling.top_k) == (0.25, 0)
-        os.kill(server.worker()["pid"], signal.SIGKILL)
-        eventually(lambda: server.fetch("/health")[0] == 503)
-        assert server.fetch("/v1/completions", {"prompt": "hi", "stream": True})[0] == 503
 
 
 @pytest.mark.slow

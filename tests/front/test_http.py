@@ -40,7 +40,7 @@ def test_a_completion(client):
     usage = reply.usage
     assert (usage.prompt_tokens, usage.total_tokens, usage.prompt_tokens_details.cached_tokens) == (3, 6, 1)
     assert reply.timings.keys() == {"queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "worker"}
-    assert (reply.timings["prefill_ms"], reply.timings["worker"]) == (2.0, "scripted")
+    assert reply.timings["prefill_ms"] == 2.0 and reply.timings["worker"].startswith("scripted")
     assert complete(client).usage.completion_tokens == 16
 
 
@@ -85,10 +85,10 @@ def test_a_streamed_chat_equals_the_whole_one(client):
 def test_usage_comes_once_last_and_only_when_asked_for(client, create):
     chunks = list(create(client, n=2, stream=True))
     assert not any(chunk.usage for chunk in chunks)
-    assert chunks[-1].timings["worker"] == "scripted"
+    assert chunks[-1].timings["prefill_ms"] == 2.0
     *chunks, last = create(client, n=2, stream=True, stream_options={"include_usage": True})
     assert not any(chunk.usage for chunk in chunks)
-    assert (last.choices, last.usage, last.timings["worker"]) == ([], create(client, n=2).usage, "scripted")
+    assert (last.choices, last.usage, last.timings["prefill_ms"]) == ([], create(client, n=2).usage, 2.0)
 
 
 def test_message_shapes(client, server):
@@ -255,5 +255,5 @@ def test_the_routes_that_describe_the_server(client, server):
     assert (worker["role"], worker["pages"]) == ("both", 256)
     for path in ("/metrics", "/prometheus/metrics"):
         metrics = server.fetch(path)[1]
-        assert f'ekiden_generated_tokens_total{{worker="scripted"}} {float(worker["generated_tokens"])}' in metrics
+        assert f'ekiden_generated_tokens_total{{worker="{worker["id"]}"}} {worker["generated_tokens"]}.0' in metrics
         assert 'ekiden_http_responses_total{route="/health",status="200"}' in metrics

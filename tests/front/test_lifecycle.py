@@ -62,16 +62,6 @@ def test_dropping_the_last_reference_shuts_down(model):
     assert result.finished and not psutil.pid_exists(pid)
 
 
-def test_a_dead_worker_fails_its_requests(model):
-    with LLM(model) as llm:
-        result = llm.generate_async([9], cache_salt="hold")
-        os.kill(worker_pid(llm), signal.SIGKILL)
-        for call in (result.result, lambda: llm.generate([9])):
-            with pytest.raises(WorkerError, match="died"):
-                call()
-        assert not llm.cluster_info()["is_ready"]
-
-
 def test_a_frozen_worker_is_killed(model, monkeypatch):
     monkeypatch.setattr(launch, "EXIT_GRACE_SEC", 0.2)
     with LLM(model) as llm:

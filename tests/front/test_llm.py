@@ -129,7 +129,7 @@ def test_a_stop_string_cancels_the_work(llm, shared_model):
     result = llm.generate(TEXT, SamplingParams(stop=" passes", max_tokens=1000, logprobs=0), cache_salt="hold")
     output = result.outputs[0]
     assert (output.text, output.stop_reason, len(output.logprobs)) == ("the relay", " passes", output.length)
-    eventually(lambda: [Cancel(result.request_id)] in messages_received(shared_model))
+    eventually(lambda: [Cancel(submits(shared_model)[-1].id)] in messages_received(shared_model))
 
 
 def test_timeout_and_abort(llm):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 import typer
 
-from ekiden.core.config import parse_options
+from ekiden.core.cluster_config import Layout, split_options
 from ekiden.core.errors import StartupError
 
 MODEL_HELP = "A Hugging Face model name, or a folder."
@@ -19,12 +19,17 @@ MODEL_HELP = "A Hugging Face model name, or a folder."
 class Flag(NamedTuple):
     name: str
     type: Any
-    help: str = ""  # empty for flags that are taken only so that `parse_options` can answer them by name
+    help: str = ""  # empty for flags that are taken only so that they can be answered by name
     key: str = ""  # the option that it sets, where that has another name
     alias: str = ""
 
 
 FLAGS = (
+    Flag("workers", int, "Start this many workers, each of which prefills and decodes."),
+    Flag("prefill", int, "Start this many prefill workers; goes with --decode."),
+    Flag("decode", int, "Start this many decode workers; goes with --prefill."),
+    Flag("router", str, "kv_cache_aware, load_balancing, round_robin or conversation."),
+    Flag("inactive_timeout_sec", float, "Give up a worker that is silent for this long."),
     Flag("device", str, "auto, cpu, cuda or cuda:N."),
     Flag("dtype", str, "auto, bfloat16, float16 or float32."),
     Flag("kernels", str, "auto, cpu, cuda or reference."),
@@ -75,7 +80,8 @@ def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         for flag in FLAGS:
             if (value := arguments.pop(flag.name)) is not None:
                 _override(values, flag.key or flag.name, value)
-        checked = msgspec.to_builtins(parse_options(values))
+        layout, options = msgspec.to_builtins(split_options(values, Layout))
+        checked = layout | options
         command(**arguments, options={key: value for key, value in checked.items() if key in values})
 
     signature = inspect.signature(command, eval_str=True)
@@ -96,7 +102,7 @@ def _override(values: dict[str, Any], path: str, value: object) -> None:
     section, _, key = path.rpartition(".")
     if not section:
         values[key] = value
-    elif isinstance(inner := values.get(section) or {}, dict):  # anything else is for `parse_options` to refuse
+    elif isinstance(inner := values.get(section) or {}, dict):  # anything else is refused later
         values[section] = {**inner, key: value}
 
 

@@ -1,15 +1,13 @@
 """`ekiden serve`."""
 
 import signal
-import socket
 from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
 from ekiden.cli.flags import MODEL_HELP, engine_flags
-from ekiden.core.config import parse_options
-from ekiden.core.errors import StartupError
+from ekiden.core.cluster_config import Layout, split_options
 
 
 @engine_flags
@@ -24,25 +22,19 @@ def serve(
     options: dict[str, Any],
 ) -> None:
     """Serve a model over the OpenAI API."""
-    from ekiden.front.launch import WorkerProcess
+    from ekiden.front.fleet import Fleet
+    from ekiden.front.network import listen
 
+    layout, checked = split_options(options, Layout)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), _listen(host, port) as listener, WorkerProcess() as worker:
-        # From here to `wait_ready` the worker is busy importing torch and loading, so the front's start costs no time.
+    with suppress(KeyboardInterrupt), listen(host, port) as listener, Fleet(layout.roles(), layout) as fleet:
+        # From here on the workers are busy importing torch and loading, so the front's start costs no time.
         from ekiden.front.model import load_model
 
-        loaded = load_model(model, parse_options(options), worker)
+        loaded = load_model(model, checked, fleet.load, served_model_name)
+        from ekiden.front.http.routes import make_app
         from ekiden.front.http.server import run_server
 
         if loaded.tokenizer:
             loaded.tokenizer.template.warm_up()
-        worker.wait_ready()
-        run_server(listener, loaded, worker.address, served_model_name or model)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        reason = str(error.strerror).partition(" (while")[0]
-        raise StartupError(f"cannot listen on {host}:{port}: {reason}; choose another --host or --port") from None
+        run_server(listener, fleet.open_front(loaded), make_app)

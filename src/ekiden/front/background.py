@@ -9,25 +9,25 @@ from contextlib import suppress
 
 from ekiden.core.errors import WorkerError
 from ekiden.front.choice import Choice
-from ekiden.front.front import SHUT_DOWN, Front, open_front
-from ekiden.front.launch import WorkerProcess
+from ekiden.front.fleet import Fleet
+from ekiden.front.front import SHUT_DOWN, Front
 from ekiden.front.model import Model
 
 
 class BackgroundFront:
-    """Takes over a worker that is ready, and ends it when closed."""
+    """Takes over a fleet that is loading, and ends it when closed."""
 
     front: Front  # set by `start`
 
-    def __init__(self, model: Model, worker: WorkerProcess) -> None:
+    def __init__(self, model: Model, fleet: Fleet) -> None:
         self._loop = asyncio.new_event_loop()
         self._opened: Future[Front] = Future()
-        self._stop = asyncio.Event()
+        self._serving = self._loop.create_task(self._serve(model, fleet))
         self._wakeups: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
         self._closed = False
         self._closing = threading.RLock()  # reentrant, as the garbage collector may call `close` at any point
         # A daemon, or the interpreter would wait for it before running the exit hook that stops it.
-        self._thread = threading.Thread(target=self._run, args=(model, worker), name="ekiden-front", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(fleet,), name="ekiden-front", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -42,8 +42,9 @@ class BackgroundFront:
 
     def close(self) -> None:
         with self._closing, suppress(RuntimeError):  # the loop is closed already if it failed to start
-            self._closed = True
-            self._loop.call_soon_threadsafe(self._stop.set)
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._serving.cancel)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
@@ -65,18 +66,19 @@ class BackgroundFront:
                 self._loop.call_soon_threadsafe(method, choices)
             return not self._closed
 
-    def _run(self, model: Model, worker: WorkerProcess) -> None:
-        with worker, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+    def _run(self, fleet: Fleet) -> None:
+        with fleet, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             try:
-                runner.run(self._serve(model, worker.address))
+                runner.get_loop().run_until_complete(self._serving)
+            except asyncio.CancelledError:
+                self._send_wakeups()
             except Exception as error:
                 self._opened.set_exception(error)
 
-    async def _serve(self, model: Model, address: str) -> None:
-        async with open_front(model, address) as front:
+    async def _serve(self, model: Model, fleet: Fleet) -> None:
+        async with fleet.open_front(model) as front:
             self._opened.set_result(front)
-            await self._stop.wait()
-        self._send_wakeups()
+            await asyncio.Event().wait()  # until `close` cancels this
 
 
 def _complete(waiters: "list[asyncio.Future[None]]") -> None:

@@ -6,8 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ekiden.core.errors import EkidenError
-from ekiden.core.messages import Scored, Started, Submit
+from ekiden.core.errors import EkidenError, RequestError, WorkerError
+from ekiden.core.messages import Scored, Submit
+from ekiden.core.routing.dispatcher import Request
 from ekiden.front.params import SamplingParams
 from ekiden.front.text.detokenizer import Detokenizer
 from ekiden.front.text.stops import StopStrings
@@ -26,21 +27,29 @@ class Delta(Struct):
     finish_reason: FinishReason | None
 
 
-class Choice:
+class Timings(Struct, frozen=True):
+    queue_ms: float
+    prefill_ms: float
+    transfer_ms: float
+    decode_ms: float
+    worker: str
+
+
+class Choice(Request):
     """Once submitted, it belongs to the front's event loop."""
 
-    def __init__(self, submit: Submit, params: SamplingParams, tokenizer: Tokenizer | None, streaming: bool) -> None:
-        self.submit, self.params = submit, params
+    def __init__(
+        self,
+        submit: Submit,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        streaming: bool,
+        conversation: str | None = None,
+    ) -> None:
+        # A choice that need not `advance` with every token is decoded once, at its end.
+        super().__init__(submit, conversation, incremental=streaming or bool(params.stop))
+        self.params = params
         self.listener: Callable[[Choice], None] = lambda choice: None  # called when there is something to `take`
-        # Written by the link to the worker.
-        self.worker = ""
-        self.started = Started(submit.id, 0, 0.0, 0.0)
-        self.started_at: float | None = None
-        self.tokens: list[int] = []
-        self.scores: list[Scored] = []
-        self.prompt_scores: list[Scored] = []
-        # Whether it must `advance` with every token. Other choices are decoded once, at their end.
-        self.incremental = streaming or bool(params.stop)
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.error: EkidenError | None = None
@@ -51,6 +60,17 @@ class Choice:
         self._stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
         self._pieces: list[str] = []
         self._decoded = self._taken = 0
+
+    def catch_up(self) -> None:
+        """Take in what the dispatcher has changed."""
+        if self.finished is None:
+            self.advance()
+        elif self.finished.reason == "invalid":
+            self.fail(RequestError(self.finished.message))
+        elif self.finished.reason == "error":
+            self.fail(WorkerError(self.finished.message))
+        else:
+            self.advance(self.finished.reason)
 
     def advance(self, ending: FinishReason | None = None) -> None:
         """Turn the new tokens into text. The choice finishes if there is an `ending`, or a stop string in the text."""
@@ -64,7 +84,7 @@ class Choice:
             self.stop_reason = self.tokens[-1]
         if ending:
             self.finish_reason = ending
-            self.decode_ms = (time.monotonic() - self.started_at) * 1000 if self.started_at else 0.0
+            self.decode_ms = (time.monotonic() - self.started_sec) * 1000 if self.started_sec else 0.0
         if ending or self._streaming:
             self.listener(self)
 
@@ -96,3 +116,12 @@ class Choice:
             return False
         self._pieces.append(self._stops.feed(piece, armed=self._decoded > self.submit.sampling.min_tokens))
         return self._stops.found is not None
+
+
+def slowest_timings(choices: list[Choice]) -> Timings:
+    def phases_ms(choice: Choice) -> tuple[float, ...]:
+        return choice.started.queue_ms, choice.started.prefill_ms, choice.started.transfer_ms, choice.decode_ms
+
+    slowest = max(choices, key=lambda choice: sum(phases_ms(choice)))
+    queue_ms, prefill_ms, transfer_ms, decode_ms = (round(ms, 3) for ms in phases_ms(slowest))
+    return Timings(queue_ms, prefill_ms, transfer_ms, decode_ms, slowest.worker)

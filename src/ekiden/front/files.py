@@ -24,6 +24,7 @@ class ModelFiles:
         self._name, self._revision = name, revision
         path = Path(name).expanduser()
         self._local = path.resolve() if name and path.is_dir() else None
+        self.source = str(self._local or name)
         if not self._local and (path.exists() or name.startswith(("/", ".", "~"))):
             raise StartupError(f"{name!r} is not a folder; give a model's folder or its Hugging Face name")
 

@@ -1,76 +1,193 @@
-"""The one request path. `LLM` and the HTTP server both `prepare` choices, `submit` them and listen to them."""
+"""The one request path. `LLM` and the HTTP server both `prepare` choices, `submit` them and listen to them.
 
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
-from typing import Any
+The dispatcher decides; this class gives it the clock and the links' messages, and carries out what it returns.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine, Iterable
+from typing import Any, Self
 
 import zmq
-from msgspec import structs
 
+from ekiden.core.cluster_config import FrontOptions, MinimalInstances, Routing
+from ekiden.core.errors import WorkerError
+from ekiden.core.messages import Hello, Reply, Update, WorkerInfo
+from ekiden.core.routing.dispatcher import Dispatcher
 from ekiden.front.choice import Choice
 from ekiden.front.link import Link
 from ekiden.front.model import Model
 from ekiden.front.params import SamplingParams, Scheduling
 from ekiden.front.prepare import Prompt, make_choices
 
+logger = logging.getLogger(__name__)
+
 SHUT_DOWN = "the engine has been shut down"
+NO_WORKER_YET = "no worker has joined yet"
 
 
 class Front:
-    """`submit`, `cancel` and `close` belong to the event loop; the rest only reads, and may run on any thread."""
+    """The properties and `prepare` only read, and may run on any thread. The rest belongs to the event loop."""
 
-    def __init__(self, model: Model, link: Link) -> None:
-        self.model = model
-        self._link = link
+    def __init__(self, model: Model | None, options: FrontOptions, routing: Routing, follow_cache: bool) -> None:
+        self.known_model = model  # a front for members may learn it from the first one
+        self.options = options
+        self.dispatcher: Dispatcher[Choice] = Dispatcher(routing, options.rejoin_timeout_sec)
+        self.minimal_instances = MinimalInstances()
+        self.refusal: str | None = None  # why requests fail at once instead of waiting for a worker
+        self.problems: dict[str, str] = {}  # by the name of a worker that should be here and is not
+        self._hello = Hello(follow_cache)
+        self._loop = asyncio.get_running_loop()
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context.max_sockets = self._context.get(zmq.SOCKET_LIMIT)  # a link takes three
+        self._links: set[Link] = set()
+        self._joined: dict[str, Link] = {}
+        self._limits: tuple[WorkerInfo, ...] = ()  # of the live workers, or of the last one while none is
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._flush_due = self._closed = False
+        self._expiry: asyncio.TimerHandle | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+        try:
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        finally:
+            self._context.term()
+
+    @property
+    def model(self) -> Model:
+        if self.known_model is None:
+            raise WorkerError(NO_WORKER_YET)
+        return self.known_model
+
+    @property
+    def limits(self) -> tuple[WorkerInfo, ...]:
+        if not self._limits:
+            raise WorkerError(NO_WORKER_YET)
+        return self._limits
 
     @property
     def max_seq_len(self) -> int:
-        return self._link.info.max_seq_len
+        return max(info.max_seq_len for info in self.limits)
 
     @property
     def failure(self) -> str | None:
-        """Why no request can be served, if that is so."""
-        return self._link.closed_because
+        """Why no request can be served now, if that is so."""
+        return self.refusal or (None if self._joined else "no worker is alive")
 
     def prepare(self, prompt: Prompt, params: SamplingParams, scheduling: Scheduling, streaming: bool) -> list[Choice]:
-        return make_choices(self.model, self._link.info, prompt, params, scheduling, streaming)
+        return make_choices(self.model, self.limits, prompt, params, scheduling, streaming)
 
     def submit(self, choices: Iterable[Choice]) -> None:
-        self._link.submit(choices)
+        for choice in choices:
+            if self.refusal:
+                choice.fail(WorkerError(self.refusal))
+            else:
+                self.dispatcher.submit(choice, time.monotonic())
+        self._flush_soon()
 
     def cancel(self, choices: Iterable[Choice]) -> None:
         """Choices that have finished are left as they are."""
         for choice in choices:
-            self._link.cancel(choice)
+            if self.dispatcher.cancel(choice):
+                choice.advance("cancelled")
+                self._flush_soon()
+
+    def connect(self, address: str, cluster_key: str | None = None) -> Link:
+        """The worker joins when it answers, and leaves when the link closes."""
+        link = Link(self._context, address, cluster_key, self.options.inactive_timeout_sec, self._on_reply, self._drop)
+        self._links.add(link)
+        link.send([self._hello])
+        return link
+
+    def keep(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Run this until the front closes."""
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_done)
+        if self._closed:
+            task.cancel()
+        return task
+
+    def report(self, name: str, problem: str) -> None:
+        """Show a problem in the log, once, and in /cluster_info."""
+        if self.problems.get(name) != problem:
+            logger.error("%s: %s", name, problem)
+        self.problems[name] = problem
+
+    def refuse(self, reason: str) -> None:
+        """Fail the waiting requests and later ones, until `refusal` is cleared."""
+        self.refusal = reason
+        self.dispatcher.fail_waiting(reason)
+        self._deliver()
 
     def close(self) -> None:
-        self._link.close(SHUT_DOWN)
+        if self._closed:
+            return
+        self._closed = True
+        self.dispatcher.fail_all(SHUT_DOWN)
+        self.refuse(SHUT_DOWN)
+        self._flush()
+        for task in self._tasks:
+            task.cancel()
+        for link in list(self._links):
+            link.close()
 
-    def cluster_info(self) -> dict[str, Any]:
-        workers = [] if self.failure else [_describe(self._link)]
-        # A worker with the role "both" counts on each side.
-        members = [{"worker_id": worker["id"], "role": worker["role"]} for worker in workers]
-        return {
-            "is_ready": bool(workers),
-            "current_workers": {"context_servers": members, "generation_servers": members},
-            "minimal_instances": {"context_servers": 1, "generation_servers": 1},
-            "workers": workers,
-        }
+    def _on_reply(self, link: Link, reply: Reply) -> None:
+        if isinstance(reply, Update):
+            self.dispatcher.on_update(link.worker_id, reply, time.monotonic())
+            self._deliver()
+        elif self._joined.setdefault(reply.id, link) is link:
+            link.worker_id = reply.id
+            self.dispatcher.join(reply, link.address, time.monotonic())
+            self._note_limits()
+        else:  # one worker under two names
+            link.close()
+        self._flush_soon()
 
+    def _drop(self, link: Link) -> None:
+        self._links.remove(link)
+        if self._joined.pop(link.worker_id, None):
+            if not self._closed:
+                logger.warning("lost worker %s", link.worker_id)
+            self.dispatcher.leave(link.worker_id, time.monotonic())
+            self._note_limits()
+            self._deliver()
+            self._flush_soon()
 
-def _describe(link: Link) -> dict[str, Any]:
-    info = structs.asdict(link.info)
-    del info["stats"]
-    return {**info, "role": "both", **structs.asdict(link.stats)}
+    def _note_limits(self) -> None:
+        self._limits = tuple(member.info for member in self.dispatcher.router.members.values()) or self._limits
 
+    def _deliver(self) -> None:
+        for choice in self.dispatcher.take_changed():
+            choice.catch_up()
+            if choice.finish_reason:  # perhaps by a stop string, which the worker knows nothing of
+                self.dispatcher.cancel(choice)
 
-@asynccontextmanager
-async def open_front(model: Model, worker_address: str) -> AsyncIterator[Front]:
-    with zmq.Context() as context:
-        link = Link(context, worker_address)
-        front = Front(model, link)
-        try:
-            await link.greet()
-            yield front
-        finally:
-            front.close()
+    def _flush_soon(self) -> None:
+        """Commands of one turn of the loop leave as one message a worker."""
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        for worker_id, commands in self.dispatcher.take_commands().items():
+            self._joined[worker_id].send(commands)
+        if not self._expiry and (deadline_sec := self.dispatcher.next_deadline_sec):
+            self._expiry = self._loop.call_later(deadline_sec - time.monotonic(), self._expire)
+
+    def _expire(self) -> None:
+        self._expiry = None
+        self.dispatcher.expire(time.monotonic())
+        self._deliver()
+        self._flush_soon()
+
+    def _on_task_done(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and task.exception():
+            logger.error("a task of the front failed", exc_info=task.exception())

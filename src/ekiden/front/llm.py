@@ -10,36 +10,38 @@ from typing import Any, Self, overload
 
 from msgspec import structs
 
-from ekiden.core.config import parse_options
+from ekiden.core.cluster_config import Layout, split_options
 from ekiden.core.errors import RequestError
 from ekiden.core.messages import DEFAULT_PRIORITY
 from ekiden.front.background import BackgroundFront
 from ekiden.front.choice import Choice
-from ekiden.front.launch import WorkerProcess
+from ekiden.front.fleet import Fleet
 from ekiden.front.model import load_model
-from ekiden.front.params import SamplingParams, Scheduling, convert, parse_params
+from ekiden.front.params import ConversationParams, SamplingParams, Scheduling, convert, parse_params
 from ekiden.front.prepare import Prompt, encode_chat, encode_prompt
 from ekiden.front.progress import ProgressBar
 from ekiden.front.results import RequestOutput
+from ekiden.front.status import cluster_info
 from ekiden.front.text.template import Conversation
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+ConversationInput = ConversationParams | Mapping[str, Any] | None
 
 _BAR_INTERVAL_SEC = 0.25
 
 
 class LLM:
-    """A model running in a worker process. `options` are the keys of a worker's YAML file."""
+    """A model running in one or more worker processes. `options` are the keys of a worker's YAML file."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        checked = parse_options({k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()})
+        given = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in options.items()}
+        layout, checked = split_options(given, Layout)
         with ExitStack() as on_failure:
-            worker = on_failure.enter_context(WorkerProcess())
-            self._model = load_model(os.fspath(model), checked, worker)
-            worker.wait_ready()
-            self._background = BackgroundFront(self._model, worker)
+            fleet = on_failure.enter_context(Fleet(layout.roles(), layout))
+            self._model = load_model(os.fspath(model), checked, fleet.load)
+            self._background = BackgroundFront(self._model, fleet)
             on_failure.callback(self._background.close)
             self._background.start()
             on_failure.pop_all()
@@ -53,11 +55,11 @@ class LLM:
         self.shutdown()
 
     def shutdown(self) -> None:
-        """End the worker. Requests in flight fail with `WorkerError`."""
+        """End the workers. Requests in flight fail with `WorkerError`."""
         self._background.close()
 
     def cluster_info(self) -> dict[str, Any]:
-        return self._background.front.cluster_info()
+        return cluster_info(self._background.front)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation_config.json recommends."""
@@ -81,12 +83,13 @@ class LLM:
         *,
         priority: float | Sequence[float] = DEFAULT_PRIORITY,
         cache_salt: str | Sequence[str | None] | None = None,
+        conversation_params: ConversationInput | Sequence[ConversationInput] = None,
     ) -> RequestOutput | list[RequestOutput]:
         """Complete one prompt, or a list of them. The other arguments take one value, or a list with one a prompt."""
         inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs
         single = not isinstance(inputs, list | tuple) or (len(inputs) > 0 and isinstance(inputs[0], Integral))
         prompts = [self._encode(prompt) for prompt in ([inputs] if single else inputs)]
-        results = self._run(prompts, sampling_params, priority, cache_salt, use_tqdm)
+        results = self._run(prompts, sampling_params, (priority, cache_salt, conversation_params), use_tqdm)
         return results[0] if single else results
 
     def generate_async(
@@ -97,9 +100,12 @@ class LLM:
         streaming: bool = False,
         priority: float = DEFAULT_PRIORITY,
         cache_salt: str | None = None,
+        conversation_params: ConversationInput = None,
     ) -> RequestOutput:
         """Start one prompt and return at once."""
-        return self._start(self._encode(inputs), sampling_params, priority, cache_salt, streaming)
+        return self._start(
+            self._encode(inputs), sampling_params, (priority, cache_salt, conversation_params), streaming
+        )
 
     def chat(
         self,
@@ -109,6 +115,7 @@ class LLM:
         *,
         priority: float | Sequence[float] = DEFAULT_PRIORITY,
         cache_salt: str | Sequence[str | None] | None = None,
+        conversation_params: ConversationInput | Sequence[ConversationInput] = None,
         **template_options: Any,
     ) -> Any:
         """Like `generate`, for one conversation or a list of them.
@@ -117,7 +124,7 @@ class LLM:
         """
         single = not (messages and isinstance(messages[0], list | tuple))
         prompts = [self._encode_chat(one, template_options) for one in ([messages] if single else messages)]
-        results = self._run(prompts, sampling_params, priority, cache_salt, use_tqdm)
+        results = self._run(prompts, sampling_params, (priority, cache_salt, conversation_params), use_tqdm)
         return results[0] if single else results
 
     def chat_async(
@@ -128,11 +135,12 @@ class LLM:
         streaming: bool = False,
         priority: float = DEFAULT_PRIORITY,
         cache_salt: str | None = None,
+        conversation_params: ConversationInput = None,
         **template_options: Any,
     ) -> RequestOutput:
         """Like `generate_async`, for a conversation."""
         prompt = self._encode_chat(messages, template_options)
-        return self._start(prompt, sampling_params, priority, cache_salt, streaming)
+        return self._start(prompt, sampling_params, (priority, cache_salt, conversation_params), streaming)
 
     def _encode(self, prompt: Any) -> Prompt:
         if isinstance(prompt, Mapping):
@@ -145,29 +153,25 @@ class LLM:
         return encode_chat(self._model, convert({"messages": messages, **template_options}, Conversation))
 
     def _prepare(
-        self, prompt: Prompt, params: Any, priority: Any, cache_salt: Any, streaming: bool
+        self, prompt: Prompt, params: Any, scheduling: Sequence[Any], streaming: bool
     ) -> tuple[RequestOutput, list[Choice]]:
         if not isinstance(params, SamplingParams | None):
             raise RequestError(f"expected SamplingParams, got {type(params).__name__}", "sampling_params")
         params = parse_params(structs.asdict(params) if params else {})
-        scheduling = convert({"priority": priority, "cache_salt": cache_salt or ""}, Scheduling)
-        choices = self._background.front.prepare(prompt, params, scheduling, streaming)
+        choices = self._background.front.prepare(prompt, params, _parse_scheduling(*scheduling), streaming)
         return RequestOutput(self._background, prompt, choices, streaming), choices
 
-    def _start(self, prompt: Prompt, params: Any, priority: Any, cache_salt: Any, streaming: bool) -> RequestOutput:
-        result, choices = self._prepare(prompt, params, priority, cache_salt, streaming)
+    def _start(self, prompt: Prompt, params: Any, scheduling: Sequence[Any], streaming: bool) -> RequestOutput:
+        result, choices = self._prepare(prompt, params, scheduling, streaming)
         self._background.submit(choices)
         return result
 
-    def _run(self, prompts: list[Prompt], params: Any, priority: Any, salt: Any, show_bar: bool) -> list[RequestOutput]:
-        rows = zip(
-            prompts,
-            _one_each("sampling_params", params, len(prompts)),
-            _one_each("priority", priority, len(prompts)),
-            _one_each("cache_salt", salt, len(prompts)),
-            strict=True,
-        )
-        prepared = [self._prepare(*row, streaming=False) for row in rows]
+    def _run(
+        self, prompts: list[Prompt], params: Any, scheduling: Sequence[Any], show_bar: bool
+    ) -> list[RequestOutput]:
+        named = zip(("sampling_params", *Scheduling.__struct_fields__), (params, *scheduling), strict=True)
+        rows = zip(prompts, *(_one_each(name, value, len(prompts)) for name, value in named), strict=True)
+        prepared = [self._prepare(row[0], row[1], row[2:], streaming=False) for row in rows]
         results = [result for result, _ in prepared]
         choices = [choice for _, own in prepared for choice in own]
         try:
@@ -177,6 +181,12 @@ class LLM:
             self._background.cancel(choices)
             raise
         return results
+
+
+def _parse_scheduling(priority: Any, cache_salt: Any, conversation: Any) -> Scheduling:
+    conversation = structs.asdict(conversation) if isinstance(conversation, ConversationParams) else conversation
+    values = {"priority": priority, "cache_salt": cache_salt or "", "conversation_params": conversation or {}}
+    return convert(values, Scheduling)
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:

@@ -1,5 +1,6 @@
 """What the front knows of a model: its shape, its tokenizer and its sampling defaults."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ from ekiden.core.config import Options
 from ekiden.core.errors import RequestError, StartupError
 from ekiden.core.spec import ModelSpec, parse_spec
 from ekiden.front.files import ModelFiles, read_json
-from ekiden.front.launch import WorkerProcess
 from ekiden.front.params import parse_params
 from ekiden.front.text.tokenizer import TOKENIZER_FILES, Tokenizer
 
@@ -32,6 +32,8 @@ class _Eos(Struct):
 
 @dataclass(frozen=True)
 class Model:
+    name: str  # in the API
+    source: str  # a hub name or an absolute path
     spec: ModelSpec
     options: Options
     tokenizer: Tokenizer | None
@@ -44,20 +46,26 @@ class Model:
         return self.tokenizer
 
 
-def load_model(name: str, options: Options, worker: WorkerProcess) -> Model:
-    """Find the files, set the worker loading them, and read the front's share meanwhile."""
+def load_model(
+    name: str,
+    options: Options,
+    load_weights: Callable[[Path, ModelSpec, Options], None] | None,
+    served_name: str | None = None,
+) -> Model:
+    """Find the files, set any workers loading them, and read the front's share meanwhile."""
     files = ModelFiles(name, options.revision)
     folder = files.fetch(_CONFIG_FILES)
     if not (folder / "config.json").exists():
         raise StartupError(f"model {name!r} has no config.json")
     spec = parse_spec(read_json(folder / "config.json", dict[str, Any]))
     tokenizer_folder = _fetch_tokenizer(name, files, options)
-    if options.load_format != "dummy":
-        files.fetch_weights()
-    worker.load(folder, spec, options)
+    if load_weights:
+        if options.load_format != "dummy":
+            files.fetch_weights()
+        load_weights(folder, spec, options)
     tokenizer = Tokenizer(tokenizer_folder, options.chat_template) if tokenizer_folder else None
     eos_token_ids = frozenset(token for token in _eos_token_ids(folder, tokenizer) if 0 <= token < spec.vocab_size)
-    return Model(spec, options, tokenizer, eos_token_ids, _sampling_defaults(folder))
+    return Model(served_name or name, files.source, spec, options, tokenizer, eos_token_ids, _sampling_defaults(folder))
 
 
 def _fetch_tokenizer(name: str, files: ModelFiles, options: Options) -> Path | None:

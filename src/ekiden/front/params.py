@@ -47,9 +47,14 @@ class SamplingParams(Struct, kw_only=True, repr_omit_defaults=True):
     include_stop_str_in_output: bool = False
 
 
+class ConversationParams(Struct, frozen=True, forbid_unknown_fields=True):
+    conversation_id: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
+
+
 class Scheduling(Struct, frozen=True, kw_only=True):
     priority: Share
     cache_salt: Annotated[str, Meta(max_length=1024, pattern=r"^[^\ud800-\udfff]*$")]
+    conversation_params: ConversationParams = ConversationParams()
 
 
 def parse_params(values: Mapping[str, Any]) -> SamplingParams:

@@ -48,20 +48,26 @@ def encode_chat(model: Model, conversation: Conversation) -> Prompt:
 
 
 def make_choices(
-    model: Model, limits: WorkerInfo, prompt: Prompt, params: SamplingParams, scheduling: Scheduling, streaming: bool
+    model: Model,
+    workers: Sequence[WorkerInfo],
+    prompt: Prompt,
+    params: SamplingParams,
+    scheduling: Scheduling,
+    streaming: bool,
 ) -> list[Choice]:
     """The `n` choices of one prompt. `params` come from `parse_params`."""
     tokens = prompt.tokens
     if not tokens:
         raise RequestError("the prompt is empty", "prompt")
-    _check_length(len(tokens), params.max_tokens != 0, limits)
+    room = _room(len(tokens), params.max_tokens, workers)
     check_token_ids(model, tokens, "prompt")
-    sampling = _resolve(model, params, room=limits.max_seq_len - len(tokens))
+    sampling = _resolve(model, params, room)
+    conversation = scheduling.conversation_params.conversation_id
     choices = []
     for index in range(params.n):
         seeded = structs.replace(sampling, seed=_derive_seed(sampling.seed, index)) if index else sampling
         submit = Submit(next(_ids), tokens, len(tokens), seeded, scheduling.priority, scheduling.cache_salt)
-        choices.append(Choice(submit, params, model.tokenizer, streaming))
+        choices.append(Choice(submit, params, model.tokenizer, streaming, conversation))
     return choices
 
 
@@ -83,18 +89,26 @@ def _refuse_huge_text(tokenizer: Tokenizer, text: str, context_length: int) -> N
         chars *= 2
 
 
-def _check_length(length: int, generates: bool, limits: WorkerInfo) -> None:
-    needed = length + generates
+def _room(length: int, max_tokens: int | None, workers: Sequence[WorkerInfo]) -> int:
+    """The most tokens that the reply may have. It is settled here, so that it cannot depend on the worker chosen."""
+    needed = length + (max_tokens != 0)
+    fitting = [one for one in workers if needed <= one.max_seq_len and length <= one.max_prompt_len]
+    if not fitting:
+        raise _too_long(length, needed, max(workers, key=lambda one: one.max_seq_len))
+    sizes = [one.max_seq_len for one in fitting if one.role != "context"] or [one.max_seq_len for one in fitting]
+    # An open-ended reply takes what all of them can hold, or the largest worker would get every one.
+    return (min(sizes) if max_tokens is None else max(sizes)) - length
+
+
+def _too_long(length: int, needed: int, limits: WorkerInfo) -> RequestError:
     if needed > limits.context_length:
         cause = f"the model's context holds {limits.context_length}"
     elif needed > limits.max_seq_len:
         cause = f"the KV pool holds {limits.max_seq_len} (see kv_cache_config)"
-    elif length > limits.max_prompt_len:
-        cause = f"chunked prefill is off and one step holds {limits.max_prompt_len} (see max_num_tokens)"
     else:
-        return
+        cause = f"chunked prefill is off and one step holds {limits.max_prompt_len} (see max_num_tokens)"
     reply = " and the reply needs at least 1" if length <= limits.max_prompt_len else ""
-    raise RequestError(f"the prompt is too long: it has {length} tokens{reply}, but {cause}", "prompt")
+    return RequestError(f"the prompt is too long: it has {length} tokens{reply}, but {cause}", "prompt")
 
 
 def _resolve(model: Model, params: SamplingParams, room: int) -> Sampling:

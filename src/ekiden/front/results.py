@@ -14,7 +14,7 @@ from msgspec import Struct
 from ekiden.core.errors import EkidenError
 from ekiden.core.messages import Scored
 from ekiden.front.background import BackgroundFront
-from ekiden.front.choice import Choice, Delta, FinishReason
+from ekiden.front.choice import Choice, Delta, FinishReason, Timings, slowest_timings
 from ekiden.front.prepare import Prompt
 
 
@@ -69,6 +69,11 @@ class RequestOutput:
 
     def __repr__(self) -> str:
         return f"RequestOutput(prompt={self.prompt!r}, outputs={self.outputs!r}, finished={self.finished})"
+
+    @property
+    def timings(self) -> Timings | None:
+        """Of the slowest output, once all have finished."""
+        return slowest_timings(self._choices) if self.finished else None
 
     def abort(self) -> None:
         """Stop generating. Outputs that have not finished end with the reason "cancelled"."""

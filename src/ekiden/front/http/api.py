@@ -10,6 +10,7 @@ from ekiden.front.front import Front
 from ekiden.front.http.bodies import Body, CompletionFields, Delivery, DetokenizeFields, TokenizeFields
 from ekiden.front.http.errors import UnknownModelError
 from ekiden.front.http.replies import ChatReply, CompletionReply, Json, Reply
+from ekiden.front.model import Model
 from ekiden.front.params import SamplingParams, Scheduling
 from ekiden.front.prepare import Prompt, check_token_ids, encode_chat, encode_prompt
 from ekiden.front.text.template import Conversation
@@ -20,8 +21,12 @@ MAX_PROMPT_TOKENS = 2**24
 
 
 class Api:
-    def __init__(self, front: Front, model_name: str) -> None:
-        self._front, self._model, self._name = front, front.model, model_name
+    def __init__(self, front: Front) -> None:
+        self._front = front
+
+    @property
+    def _model(self) -> Model:
+        return self._front.model
 
     def completion(self, raw: bytes) -> Reply:
         body = self._open(raw)
@@ -36,7 +41,7 @@ class Api:
             scored = structs.replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
         choices = self._choices(prompts, scored, scheduling, delivery)
         echoes = list(map(self._text_of, prompts)) if fields.echo else None
-        return CompletionReply(self._name, self._model.tokenizer, choices, params, delivery, echoes=echoes)
+        return CompletionReply(self._model.name, self._model.tokenizer, choices, params, delivery, echoes=echoes)
 
     def chat(self, raw: bytes) -> Reply:
         body = self._open(raw)
@@ -44,7 +49,7 @@ class Api:
         delivery, scheduling = body.take(Delivery), body.take_scheduling()
         body.refuse_the_rest()
         choices = self._choices([encode_chat(self._model, conversation)], params, scheduling, delivery)
-        return ChatReply(self._name, self._model.tokenizer, choices, params, delivery)
+        return ChatReply(self._model.name, self._model.tokenizer, choices, params, delivery)
 
     def tokenize(self, raw: bytes) -> Json:
         body = self._open(raw)
@@ -64,9 +69,9 @@ class Api:
         return {"prompt": self._model.need_tokenizer("tokens").decode(fields.tokens, fields.skip_special_tokens)}
 
     def _open(self, raw: bytes) -> Body:
-        body = Body(raw)
-        if body.model not in (None, "", self._name, PurePath(self._name).name):
-            raise UnknownModelError(f"unknown model {body.model!r:.100}; this server has {self._name!r}", "model")
+        body, name = Body(raw), self._model.name
+        if body.model not in (None, "", name, PurePath(name).name):
+            raise UnknownModelError(f"unknown model {body.model!r:.100}; this server has {name!r}", "model")
         return body
 
     def _choices(

@@ -61,8 +61,8 @@ class Watch:
 @contextmanager
 def running(front: Front, choices: list[Choice]) -> Iterator[Watch]:
     """Whatever ends the handler cancels the work. aiohttp cancels a handler whose client hangs up."""
-    if front.failure:
-        raise WorkerError(front.failure)
+    if front.refusal:
+        raise WorkerError(front.refusal)
     watch = Watch(choices)
     front.submit(choices)
     try:

@@ -7,20 +7,30 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ekiden.front.front import Front
+from ekiden.front.status import cluster_info
 
 # Fields of a worker in /cluster_info.
 _GAUGES = {
     "running": "Requests being computed.",
     "waiting": "Requests queued.",
     "pages": "Pages in the KV pool.",
-    "pages_held": "Pages that requests hold.",
+    "pages_held": "Pages that requests, leases or transfers hold.",
+    "routed_requests": "Requests that this front counts against the worker.",
 }
 _COUNTERS = {
     "computed_tokens": "Prompt tokens computed.",
     "reused_tokens": "Prompt tokens found in the cache.",
+    "fetched_tokens": "Prompt tokens pulled from a peer.",
+    "missed_fetches": "Fetches that ended with the worker computing instead.",
     "generated_tokens": "Output tokens.",
     "preemptions": "Requests set aside for lack of pages.",
     "steps": "Steps of the engine.",
+}
+# Fields of /cluster_info itself.
+_FRONT = {
+    "unplaced_requests": (GaugeMetricFamily, "Requests that wait for a worker to come up."),
+    "moved_requests": (CounterMetricFamily, "Times that a request was moved off a lost worker."),
+    "local_prefills": (CounterMetricFamily, "Prompts that no context worker could take."),
 }
 
 
@@ -35,8 +45,14 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        workers = self._front.cluster_info()["workers"]
+        cluster = cluster_info(self._front)
+        workers = cluster["workers"]
         yield GaugeMetricFamily("ekiden_workers", "Workers alive.", len(workers))
+        yield GaugeMetricFamily(
+            "ekiden_failing_workers", "Workers that cannot start or join.", len(cluster["problems"])
+        )
+        for field, (family, meaning) in _FRONT.items():
+            yield family(f"ekiden_{field}", meaning, cluster[field])
         for family, fields in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for field, meaning in fields.items():
                 metric = family(f"ekiden_{field}", meaning, labels=["worker"])

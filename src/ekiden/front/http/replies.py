@@ -5,7 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from ekiden.front.choice import Choice, Delta
+from ekiden.front.choice import Choice, Delta, slowest_timings
 from ekiden.front.http.bodies import Delivery
 from ekiden.front.http.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
 from ekiden.front.params import SamplingParams
@@ -35,7 +35,7 @@ class Reply(ABC):
 
     def whole(self) -> Json:
         entries = [self._entry(index, choice.take()) for index, choice in enumerate(self.choices)]
-        return {**self._head, "choices": entries, "usage": self._usage(), "timings": self._timings()}
+        return {**self._head, "choices": entries, "usage": self._usage(), "timings": slowest_timings(self.choices)}
 
     def chunk(self, index: int) -> Json:
         """All that one choice has gained since its last chunk."""
@@ -48,7 +48,7 @@ class Reply(ABC):
         """Complete the last chunks of a stream."""
         if self.delivery.stream_options.include_usage:
             chunks.append({**self._head, "choices": [], "usage": self._usage()})
-        chunks[-1]["timings"] = self._timings()
+        chunks[-1]["timings"] = slowest_timings(self.choices)
 
     @abstractmethod
     def _content(self, index: int, delta: Delta) -> Json:
@@ -77,16 +77,6 @@ class Reply(ABC):
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(choice.started.cached_tokens for choice in one_per_prompt)},
-        }
-
-    def _timings(self) -> Json:
-        slowest = max(self.choices, key=lambda each: each.started.queue_ms + each.started.prefill_ms + each.decode_ms)
-        return {
-            "queue_ms": round(slowest.started.queue_ms, 3),
-            "prefill_ms": round(slowest.started.prefill_ms, 3),
-            "transfer_ms": 0.0,
-            "decode_ms": round(slowest.decode_ms, 3),
-            "worker": slowest.worker,
         }
 
 

@@ -19,6 +19,7 @@ from ekiden.front.http.metrics import Metrics
 from ekiden.front.http.replies import Json, Reply
 from ekiden.front.params import SamplingParams, Scheduling
 from ekiden.front.prepare import Prompt
+from ekiden.front.status import cluster_info
 
 T = TypeVar("T")
 
@@ -27,13 +28,13 @@ _INLINE_BODY_BYTES = 8 * 2**10  # tokenizing more than this on the event loop wo
 
 
 class Routes:
-    def __init__(self, front: Front, model_name: str) -> None:
-        self._front, self._model_name = front, model_name
+    def __init__(self, front: Front) -> None:
+        self._front = front
         self._metrics = Metrics(front)
         self._created = int(time.time())
 
     def application(self) -> web.Application:
-        api = Api(self._front, self._model_name)
+        api = Api(self._front)
         app = web.Application(middlewares=[self._answer_errors], client_max_size=MAX_BODY_BYTES)
         app.add_routes(
             [
@@ -71,7 +72,7 @@ class Routes:
         return json_response(await _read(request, parse))
 
     async def _models(self, request: web.Request) -> web.Response:
-        model = {"id": self._model_name, "object": "model", "created": self._created, "owned_by": "ekiden"}
+        model = {"id": self._front.model.name, "object": "model", "created": self._created, "owned_by": "ekiden"}
         return json_response({"object": "list", "data": [{**model, "max_model_len": self._front.max_seq_len}]})
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -93,7 +94,7 @@ class Routes:
         model = self._front.model
         return json_response(
             {
-                "model": self._model_name,
+                "model": model.name,
                 "version": ekiden.__version__,
                 "spec": model.spec,
                 "options": model.options,
@@ -102,10 +103,14 @@ class Routes:
         )
 
     async def _cluster_info(self, request: web.Request) -> web.Response:
-        return json_response(self._front.cluster_info())
+        return json_response(cluster_info(self._front))
 
     async def _prometheus(self, request: web.Request) -> web.Response:
         return web.Response(body=self._metrics.render(), headers={"Content-Type": "text/plain; version=0.0.4"})
+
+
+def make_app(front: Front) -> web.Application:
+    return Routes(front).application()
 
 
 async def _read(request: web.Request, parse: Callable[[bytes], T]) -> T:

@@ -1,4 +1,4 @@
-"""The HTTP server's life: from a bound socket and a ready worker to a signal."""
+"""The HTTP server's life: from a bound socket and workers that are starting to a signal."""
 
 import asyncio
 import gc
@@ -6,34 +6,36 @@ import logging
 import resource
 import signal
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, suppress
 
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from ekiden.front.front import open_front
-from ekiden.front.http.routes import Routes
-from ekiden.front.model import Model
+from ekiden.front.front import Front
+from ekiden.front.network import host_and_port
 
 logger = logging.getLogger(__name__)
+
+MakeApp = Callable[[Front], web.Application]
 
 _BACKLOG = 4096  # a benchmark opens all its connections at once
 _SHUTDOWN_TIMEOUT_SEC = 2.0
 _TEXT_THREADS = 2  # tokenizing takes hundreds of bytes a token, so few long bodies may do it at once
 
 
-@asynccontextmanager
-async def serving(listener: socket.socket, model: Model, worker_address: str, model_name: str) -> AsyncIterator[None]:
-    async with open_front(model, worker_address) as front:
-        app = Routes(front, model_name).application()
+async def _serve(listener: socket.socket, opening: AbstractAsyncContextManager[Front], make_app: MakeApp) -> None:
+    async with opening as front:
+        app = make_app(front)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_TIMEOUT_SEC)
         await runner.setup()
         try:
             await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-            yield
+            name = front.known_model.name if front.known_model else "the members' model"
+            logger.info("serving %s at http://%s", name, host_and_port(*listener.getsockname()[:2]))
+            await asyncio.Event().wait()  # until a signal cancels this
         finally:
             front.close()  # first, so that the clients of live requests are told why they end
             await runner.cleanup()
@@ -44,18 +46,17 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
-def run_server(listener: socket.socket, model: Model, worker_address: str, model_name: str) -> None:
+def run_server(listener: socket.socket, opening: AbstractAsyncContextManager[Front], make_app: MakeApp) -> None:
     """Serve until SIGINT or SIGTERM."""
 
     async def main() -> None:
-        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(_TEXT_THREADS))
+        serving = asyncio.create_task(_serve(listener, opening, make_app))
         for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, stop.set)
-        host, port = listener.getsockname()[:2]
-        async with serving(listener, model, worker_address, model_name):
-            logger.info("serving %s at http://%s:%d", model_name, f"[{host}]" if ":" in host else host, port)
-            await stop.wait()
+            loop.add_signal_handler(number, serving.cancel)
+        with suppress(asyncio.CancelledError):
+            await serving
         logger.info("stopped")
 
     # Each client takes a descriptor, and the usual soft limit of 1,024 is below one full batch.

@@ -1,0 +1,137 @@
+"""The workers that a front launches on its own machine, and keeps alive."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from msgspec import structs
+
+from ekiden.core.cluster_config import FrontOptions
+from ekiden.core.config import Options
+from ekiden.core.errors import StartupError
+from ekiden.core.messages import Launch, Loading, Peering, Role, Share
+from ekiden.core.spec import ModelSpec
+from ekiden.front.front import Front
+from ekiden.front.launch import WorkerProcess
+from ekiden.front.link import Link
+from ekiden.front.model import Model
+from ekiden.front.progress import ProgressBar
+
+logger = logging.getLogger(__name__)
+
+HELLO_TIMEOUT_SEC = 30.0
+FROZEN_TIMEOUTS = 3  # a worker that was given up has this many times `inactive_timeout_sec` to answer again
+FIRST_DELAY_SEC, MAX_DELAY_SEC = 0.5, 30.0
+STABLE_SEC = 60.0  # a worker that lived this long is restarted without delay
+
+
+class Fleet:
+    """Started before the model is known, so that the workers' imports run while the front finds the files."""
+
+    def __init__(self, roles: list[Role], options: FrontOptions, peering: Peering | None = None) -> None:
+        self._roles, self._options = roles, options
+        self._peering = peering or (Peering() if len(roles) > 1 else None)
+        self._launches: list[Launch] = []
+        self._processes: list[WorkerProcess] = []
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._processes.extend(WorkerProcess() for _ in roles)
+            on_failure.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def load(self, folder: Path, spec: ModelSpec, options: Options) -> None:
+        """Tell the workers what to load, without waiting for them."""
+        launch = Launch(str(folder), spec, options, "", logging.getLogger("ekiden").getEffectiveLevel())
+        for index, (role, process) in enumerate(zip(self._roles, self._processes, strict=True)):
+            share = Share(index, len(self._roles))
+            self._launches.append(structs.replace(launch, role=role, share=share, peering=self._peering))
+            process.load(self._launches[index])
+
+    @asynccontextmanager
+    async def open_front(self, model: Model) -> AsyncIterator[Front]:
+        """Opens once every worker has joined."""
+        async with Front(model, self._options, self._options.routing(), follow_cache=len(self._roles) > 1) as front:
+            await self._wait_ready()
+            for index in range(len(self._roles)):
+                front.keep(self._supervise(front, index, await self._join(front, index)))
+            yield front
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for process in self._processes:
+                process.dismiss()  # all first, so that they leave together
+                stack.callback(process.close)
+
+    async def _wait_ready(self) -> None:
+        """The first failure ends the wait."""
+        with ProgressBar(delay_sec=0) as bar:
+            bar.update("Starting the worker" if len(self._roles) == 1 else "Starting the workers", 0, 1)
+            waits = [asyncio.create_task(one.wait_ready(partial(_show, bar))) for one in self._processes]
+            try:
+                await asyncio.gather(*waits)
+            finally:
+                for wait in waits:
+                    wait.cancel()
+                await asyncio.gather(*waits, return_exceptions=True)
+
+    async def _join(self, front: Front, index: int, timeout_sec: float = HELLO_TIMEOUT_SEC) -> Link:
+        link = front.connect(self._processes[index].address)
+        with self._processes[index].when_readable(link.close):
+            if not await link.joined(timeout_sec):
+                raise StartupError("the worker does not answer")
+        return link
+
+    async def _supervise(self, front: Front, index: int, link: Link) -> None:
+        name, delay_sec = f"worker {index + 1} of {len(self._roles)}", 0.0
+        while True:
+            joined_sec = time.monotonic()
+            await self._wait_gone(front, index, link)
+            logger.error("%s %s; restarting it", name, await self._processes[index].kill())
+            if time.monotonic() - joined_sec > STABLE_SEC:
+                delay_sec = 0.0
+            restarted = None
+            while restarted is None:
+                await asyncio.sleep(delay_sec)
+                delay_sec = min(max(2 * delay_sec, FIRST_DELAY_SEC), MAX_DELAY_SEC)
+                restarted = await self._restart(front, index, name)
+            link = restarted
+
+    async def _wait_gone(self, front: Front, index: int, link: Link) -> None:
+        """Returns when the worker has exited, or has stayed frozen. One that thaws in time rejoins."""
+        with suppress(StartupError):
+            while True:
+                await link.closed.wait()
+                link = await self._join(front, index, FROZEN_TIMEOUTS * self._options.inactive_timeout_sec)
+                logger.info("worker %s has rejoined", link.worker_id)
+
+    async def _restart(self, front: Front, index: int, name: str) -> Link | None:
+        self._processes[index].close()
+        try:
+            self._processes[index] = process = WorkerProcess()
+            process.load(self._launches[index])
+            await process.wait_ready(lambda loading: None)
+            link = await self._join(front, index)
+        except (StartupError, OSError) as error:
+            await self._processes[index].kill()
+            front.report(name, f"cannot restart: {error}")
+            if len(front.problems) == len(self._roles):
+                front.refuse(f"no worker can be restarted: {error}")
+            return None
+        front.problems.pop(name, None)
+        front.refusal = None
+        logger.info("%s has restarted as %s", name, link.worker_id)
+        return link
+
+
+def _show(bar: ProgressBar, loading: Loading) -> None:
+    bar.update(f"Loading {loading.stage}", loading.done, loading.total)
