@@ -85,9 +85,15 @@ class Bench:
     def arena(self, state: str) -> SharedArena:
         return make_arena(self.model, 2 * self.pages, self.device, filled=False) if state == "cold" else self.target
 
+    def repeats(self, transport: str, state: str) -> int:
+        """The last is timed. A GPU's copies are so short that it takes several to leave the idle state."""
+        if state != "warm":
+            return 1
+        return 20 if transport == "shared" and self.target.tensor.is_cuda else 2
+
     def time_read(self, transport: str, state: str) -> float:
         with closing(Copier(self.arena(state), tcp_only=transport != "shared")) as copier:
-            for pairs in [self.pairs[:1], *[self.pairs] * (1 + (state == "warm"))]:
+            for pairs in [self.pairs[:1], *[self.pairs] * self.repeats(transport, state)]:
                 start = time.perf_counter()
                 copier.read(0, "owner", HOST, self.sources[transport], pairs)
                 select.select([copier], [], [])
@@ -99,7 +105,7 @@ class Bench:
     def time_plain(self, transport: str, state: str) -> float:
         arena = self.arena(state)
         buffer = host_bytes(arena, self.size) if state == "cold" else self.warm_bytes
-        for _ in range(1 if state == "cold" else 2):
+        for _ in range(self.repeats(transport, "cold" if state == "cold" else "warm")):
             start = time.perf_counter()
             if transport != "shared":
                 self.plain.sendall(b"!")
@@ -114,8 +120,9 @@ class Bench:
         return seconds
 
     def report(self, transport: str, state: str, runs: int) -> None:
-        times = [(self.time_read(transport, state), self.time_plain(transport, state)) for _ in range(runs)]
-        ours, plain = map(statistics.median, zip(*times, strict=True))
+        times = [(self.time_read(transport, state), self.time_plain(transport, state)) for _ in range(1 + runs)]
+        # The first cold run may also pay for memory that a hypervisor has yet to back.
+        ours, plain = map(statistics.median, zip(*times[1:], strict=True))
         print(
             f"{self.model:5} {self.pages:4} pages, {self.size / 1e6:5.0f} MB  {transport:12} {state:6}"
             f"{ours * 1e3:9.2f} ms {self.size / ours / 1e9:7.2f} GB/s, plain {self.size / plain / 1e9:7.2f}: "

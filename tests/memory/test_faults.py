@@ -20,7 +20,7 @@ def before_calls(monkeypatch, device, method, action):
     """Run `action(number of the call)` in the copying thread, which stops a read at a known point."""
     mover, calls = movers.GpuMover if device == "cuda" else movers.HostMover, iter(range(1 << 30))
     original = getattr(mover, method)
-    monkeypatch.setattr(mover, "copy_bytes", 1)
+    monkeypatch.setattr(mover, "copy_pages", 1)
     monkeypatch.setattr(mover, method, lambda *arguments: (action(next(calls)), original(*arguments)))
 
 
@@ -69,8 +69,8 @@ def test_an_aborted_copy_is_reported_only_once_it_has_stopped(export, keep, monk
 def test_a_gpu_read_is_reported_only_once_its_stream_has_drained(export, keep, monkeypatch, tcp_only):
     source, reader = export(1, device="cuda").source, keep(Reader(tcp_only, device="cuda"))
     assert reader.read(source, [(0, 0)])
-    set_stream, before = torch.cuda.set_stream, words(reader.arena)
-    monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: (set_stream(stream), torch.cuda._sleep(10**8)))
+    before = words(reader.arena)
+    before_calls(monkeypatch, "cuda", "receive" if tcp_only else "copy", lambda _: torch.cuda._sleep(10**9))
     assert reader.read(source, [(1, 1)])
     assert not torch.equal(words(reader.arena), before)
 

@@ -10,7 +10,7 @@ import msgspec
 from ekiden.worker.memory.arena import SharedArena
 from ekiden.worker.memory.bell import Bell
 from ekiden.worker.memory.lane import Lane, Read
-from ekiden.worker.memory.movers import Pairs
+from ekiden.worker.memory.movers import Pairs, compile_copies
 from ekiden.worker.memory.wire import Source
 
 logger = logging.getLogger(__name__)
@@ -27,10 +27,8 @@ class Copier:
         self.bytes_by_transport: Counter[str] = Counter()  # "shared" and "tcp", of the reads reported as good
         self._arena = arena
         self._may_map = not tcp_only and arena.descriptor is not None
-        if self._may_map and arena.tensor.is_cuda:
-            from ekiden.worker.memory.scatter import compile_scatter  # a CPU worker need not have Triton
-
-            compile_scatter(arena.page_bytes, arena.tensor.device)
+        if self._may_map:
+            compile_copies(arena)
         self._lanes: dict[Lane, tuple[str, bytes]] = {}  # each with its owner's id and source
         self._unreported: dict[Read, Lane | None] = {}
         self._lock = Lock()  # keeps the bell ringing exactly while reads are done

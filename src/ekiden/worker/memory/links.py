@@ -49,7 +49,7 @@ class MappedLink(Link):
             os.close(descriptors[0])
 
     def copy(self, pairs: Pairs) -> Iterator[None]:
-        for batch in wire.batches(pairs, max(1, self._mover.copy_bytes // self._mover.page_bytes)):
+        for batch in wire.batches(pairs, self._mover.copy_pages):
             self._mover.copy(self._address, batch)
             yield
 

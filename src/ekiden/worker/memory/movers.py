@@ -1,18 +1,22 @@
 """One thread's way of moving bytes into and out of the arena, on each kind of device."""
 
-import ctypes
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from ekiden.worker.memory import cuda_memory
 from ekiden.worker.memory.arena import SharedArena
+from ekiden.worker.memory.streaming import compile_streaming_copy
 from ekiden.worker.memory.wire import Channel, frame_pages
+
+if TYPE_CHECKING:
+    from ekiden.worker.memory.scatter import Scatter
 
 Pairs = Sequence[tuple[int, int]]  # (source page, target page)
 
@@ -20,8 +24,8 @@ Pairs = Sequence[tuple[int, int]]  # (source page, target page)
 class Mover(ABC):
     """When a method returns or raises, nothing that it started is still writing."""
 
-    # The most that `copy` is given at once: a few milliseconds' worth, so that an abort is prompt.
-    copy_bytes: int
+    # The most pages that `copy` takes at once: some milliseconds' worth, so that an abort is prompt.
+    copy_pages: int
 
     def __init__(self, arena: SharedArena) -> None:
         self.page_bytes = arena.page_bytes
@@ -56,7 +60,7 @@ class Mover(ABC):
 
 
 class HostMover(Mover):
-    copy_bytes = 16 << 20
+    copy_pages = 8
 
     def send(self, pages: Sequence[int], channel: Channel) -> None:
         channel.send(self._buffers(pages))
@@ -70,9 +74,9 @@ class HostMover(Mover):
             yield np.frombuffer(memory, np.uint8).ctypes.data
 
     def copy(self, address: int, pairs: Pairs) -> None:
-        base = self._memory.data_ptr()
+        base, stream = self._memory.data_ptr(), compile_streaming_copy()
         for source, target, size in self._runs(pairs):
-            ctypes.memmove(base + target, address + source, size)
+            stream(base + target, address + source, size)
 
     @cached_property
     def _view(self) -> memoryview:
@@ -83,23 +87,24 @@ class HostMover(Mover):
 
 
 class GpuMover(Mover):
-    copy_bytes = 4 << 30
+    copy_pages = 1024
 
     def __init__(self, arena: SharedArena) -> None:
         super().__init__(arena)
         torch.cuda.set_device(self._memory.device)
         # With priority, a copy slips in between the blocks of a long step.
         self._stream = torch.cuda.Stream(priority=-1)
+        torch.cuda.set_stream(self._stream)  # for this thread alone
 
     def send(self, pages: Sequence[int], channel: Channel) -> None:
-        with self._on_stream():
+        with self._drained():
             for staged, in_arena in self._pieces(pages):
                 staged.copy_(in_arena, non_blocking=True)
         channel.send([self._staging.numpy().data[: len(pages) * self.page_bytes]])
 
     def receive(self, pages: Sequence[int], channel: Channel) -> None:
         channel.receive([self._staging.numpy().data[: len(pages) * self.page_bytes]])
-        with self._on_stream():
+        with self._drained(), torch.inference_mode():
             for staged, in_arena in self._pieces(pages):
                 in_arena.copy_(staged, non_blocking=True)
 
@@ -107,11 +112,12 @@ class GpuMover(Mover):
         return cuda_memory.mapped(descriptor, size, self._memory.device)
 
     def copy(self, address: int, pairs: Pairs) -> None:
-        from ekiden.worker.memory.scatter import scatter_pages  # a CPU worker need not have Triton
+        with self._drained():
+            self._scatter.launch(address, self._memory.data_ptr(), pairs)
 
-        addresses = np.array(pairs, np.int64) * self.page_bytes + (address, self._memory.data_ptr())
-        with self._on_stream():
-            scatter_pages(torch.from_numpy(addresses).to(self._memory.device, non_blocking=True), self.page_bytes)
+    @cached_property
+    def _scatter(self) -> "Scatter":
+        return _open_scatter(self.page_bytes, self.copy_pages, self._memory.device)
 
     @cached_property
     def _staging(self) -> torch.Tensor:
@@ -122,11 +128,9 @@ class GpuMover(Mover):
             yield self._staging[staged : staged + size], self._memory[start : start + size]
 
     @contextmanager
-    def _on_stream(self) -> Iterator[None]:
-        torch.cuda.set_stream(self._stream)  # for this thread alone
+    def _drained(self) -> Iterator[None]:
         try:
-            with torch.inference_mode():
-                yield
+            yield
         finally:
             self._stream.synchronize()
 
@@ -134,3 +138,19 @@ class GpuMover(Mover):
 def open_mover(arena: SharedArena) -> Mover:
     """Call this in the thread that will use it."""
     return GpuMover(arena) if arena.tensor.is_cuda else HostMover(arena)
+
+
+def compile_copies(arena: SharedArena) -> None:
+    """So that `copy` compiles nothing while serving."""
+    if arena.tensor.is_cuda:
+        page = torch.empty_like(arena.tensor[0])
+        _open_scatter(arena.page_bytes, 1, page.device).launch(page.data_ptr(), page.data_ptr(), [(0, 0)])
+        torch.cuda.synchronize(page.device)
+    else:
+        compile_streaming_copy()
+
+
+def _open_scatter(page_bytes: int, max_pages: int, device: torch.device) -> "Scatter":
+    from ekiden.worker.memory.scatter import Scatter  # a CPU worker need not have Triton
+
+    return Scatter(page_bytes, max_pages, device)

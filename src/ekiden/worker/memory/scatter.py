@@ -1,5 +1,7 @@
 """Copies any number of scattered GPU pages in one launch. A launch for each would take longer than the copying."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -18,13 +20,19 @@ def _scatter(addresses: tl.tensor, PAGE_WORDS: tl.constexpr, BLOCK: tl.constexpr
     tl.store(target + words, tl.load(source + words, words < PAGE_WORDS), words < PAGE_WORDS)
 
 
-def scatter_pages(addresses: torch.Tensor, page_bytes: int) -> None:
-    """`addresses` is int64 [pages, 2]: where each page is, and where it goes."""
-    page_words = page_bytes // WORD_BYTES
-    _scatter[(len(addresses) * triton.cdiv(page_words, BLOCK_WORDS),)](addresses, page_words, BLOCK_WORDS, num_warps=8)
+class Scatter:
+    def __init__(self, page_bytes: int, max_pages: int, device: torch.device) -> None:
+        self._page_bytes, self._page_words = page_bytes, page_bytes // WORD_BYTES
+        self._blocks = triton.cdiv(self._page_words, BLOCK_WORDS)
+        # Where each page is, then where it goes.
+        self._staged = torch.empty(2 * max_pages, dtype=torch.int64, pin_memory=True)
+        self._addresses = torch.empty(2 * max_pages, dtype=torch.int64, device=device)
+        self._entries = self._staged.numpy()
 
-
-def compile_scatter(page_bytes: int, device: torch.device) -> None:
-    page = torch.empty(page_bytes, dtype=torch.uint8, device=device)
-    scatter_pages(torch.tensor([[page.data_ptr()] * 2], device=device), page_bytes)
-    torch.cuda.synchronize(device)
+    def launch(self, source_base: int, target_base: int, pairs: Sequence[tuple[int, int]]) -> None:
+        """On the current stream, which must have finished the launch before."""
+        size, end = self._page_bytes, 2 * len(pairs)
+        self._entries[0:end:2] = [source_base + source * size for source, _ in pairs]
+        self._entries[1:end:2] = [target_base + target * size for _, target in pairs]
+        self._addresses.copy_(self._staged, non_blocking=True)
+        _scatter[(len(pairs) * self._blocks,)](self._addresses, self._page_words, BLOCK_WORDS, num_warps=8)
