@@ -64,9 +64,9 @@ def free_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
     available: int = psutil.virtual_memory().available
     if limit := _cgroup_limit("memory.max"):
-        # The container's file cache gives way; its anonymous memory does not.
+        # The container's file cache gives way; its anonymous and shared memory do not.
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(available, limit[0] - int(usage["anon"]))
+        return min(available, limit[0] - int(usage["anon"]) - int(usage["shmem"]))
     return available
 
 
