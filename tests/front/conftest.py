@@ -1,3 +1,9 @@
+import gc
+import os
+import tempfile
+import threading
+
+import psutil
 import pytest
 
 from ekiden import LLM
@@ -9,6 +15,26 @@ from tests.front import helpers, scripted_worker
 def scripted(monkeypatch):
     """Makes `LLM` start the scripted worker."""
     monkeypatch.setattr(launch, "WORKER_COMMAND", scripted_worker.COMMAND)
+
+
+@pytest.fixture
+def temp_folder(monkeypatch, tmp_path):
+    """`tmp_path` comes first, so that it is not made in here."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield folder
+
+
+@pytest.fixture
+def nothing_is_left(temp_folder):
+    def resources():
+        process = psutil.Process()
+        return set(threading.enumerate()), process.num_fds(), process.children(), os.listdir(temp_folder)
+
+    gc.collect()
+    before = resources()
+    yield
+    assert resources() == before
 
 
 @pytest.fixture

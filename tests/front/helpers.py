@@ -1,17 +1,22 @@
 """Small models without weights, and servers as child processes."""
 
 import json
+import os
 import re
+import signal
+import socket
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
 import pytest
+import yaml
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from ekiden.core.messages import Command, Submit
@@ -41,6 +46,7 @@ TEXT = "the relay passes 駅伝 to 😀 runners, naïve or not"
 # The openai client calls its completions endpoint deprecated.
 USES_COMPLETIONS = pytest.mark.filterwarnings("ignore:^deprecated$:DeprecationWarning")
 
+CLUSTER_KEY = "a key for these tests alone"
 EKIDEN = (sys.executable, "-m", "ekiden")
 SCRIPTED_EKIDEN = (
     sys.executable,
@@ -111,12 +117,40 @@ def eventually(condition, timeout_sec=60):
     return value
 
 
+@contextmanager
+def frozen(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
 class Server:
     def __init__(self, process, log_path):
         self.process, self.log = process, log_path.read_text
-        eventually(lambda: "serving" in self.log() or process.poll() is not None, timeout_sec=300)
-        assert process.poll() is None, self.log()
-        self.url = eventually(lambda: re.search(r"(http://\S+)\n", self.log()))[1]
+
+    @cached_property
+    def url(self):
+        """Waits until it serves."""
+
+        def announced():
+            assert self.process.poll() is None, self.log()
+            return re.search(r"serving .* at (http://\S+)\n", self.log())
+
+        return eventually(announced, timeout_sec=300)[1]
+
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
 
     def client(self):
         from openai import OpenAI
@@ -138,18 +172,73 @@ class Server:
         assert status == 200, text
         return json.loads(text)
 
-    def worker(self):
-        return self.json("/cluster_info")["workers"][0]
+    def stream(self, path, body):
+        """The chunks of a streamed reply. The request is sent at once."""
+        response = urllib.request.urlopen(self.url + path, json.dumps({**body, "stream": True}).encode())
+
+        def chunks():
+            with response:
+                yield from (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
+
+        return chunks()
+
+    def workers(self, role=None):
+        return [worker for worker in self.json("/cluster_info")["workers"] if role in (None, worker["role"])]
+
+    def worker(self, role=None):
+        return self.workers(role)[0]
+
+    def wait_for_workers(self, count, without=()):
+        """Until it has exactly this many, none with an id in `without`. Returns them."""
+
+        def arrived():
+            workers = self.workers()
+            return len(workers) == count and not any(worker["id"] in without for worker in workers) and [workers]
+
+        return eventually(arrived, timeout_sec=300)[0]
+
+    def wait_until_clean(self):
+        fields = ("running", "waiting", "pages_held", "routed_requests")
+        eventually(lambda: not any(worker[field] for worker in self.workers() for field in fields))
+
+    def metric(self, name):
+        """The sum over its labels."""
+        return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.fetch("/metrics")[1], re.MULTILINE)))
 
 
 @contextmanager
-def serve(command, log_folder, *arguments):
-    log_path = log_folder / "server.log"
+def start(command, log_folder, *arguments, **environment):
+    """A server that may still be starting, so that several can start together. A variable set to None is removed."""
+    log_path = log_folder / f"server-{len(list(log_folder.glob('server-*.log')))}.log"
+    variables = {**os.environ, "EKIDEN_CLUSTER_KEY": CLUSTER_KEY, **environment}
+    variables = {name: str(value) for name, value in variables.items() if value is not None}
     with log_path.open("w") as log:
-        process = subprocess.Popen([*command, "serve", "--port", "0", *map(str, arguments)], stdout=log, stderr=log)
+        process = subprocess.Popen([*command, *map(str, arguments)], stdout=log, stderr=log, env=variables)
     with process:
         try:
             yield Server(process, log_path)
         finally:
             process.terminate()
     assert "Traceback" not in log_path.read_text(), log_path.read_text()
+
+
+@contextmanager
+def serve(command, log_folder, *arguments):
+    """`ekiden serve`, once it serves."""
+    with start(command, log_folder, "serve", "--port", 0, *arguments) as server:
+        assert server.url
+        yield server
+
+
+def member(command, log_folder, model, role, *arguments, port=0, **environment):
+    """`ekiden serve --server_role`, still starting."""
+    return start(command, log_folder, "serve", model, "--server_role", role, "--port", port, *arguments, **environment)
+
+
+def disaggregated(log_folder, context=(), generation=(), environment=None, **config):
+    """`ekiden disaggregated`, still starting. `context` and `generation` are members; `config` is more of its file."""
+    for section, members in (("context_servers", context), ("generation_servers", generation)):
+        config[section] = {"urls": [one.url for one in members], **config.get(section, {})}
+    path = log_folder / f"disagg-{len(list(log_folder.glob('disagg-*.yaml')))}.yaml"
+    path.write_text(yaml.safe_dump({"hostname": "127.0.0.1", "port": 0, **config}))
+    return start(EKIDEN, log_folder, "disaggregated", "-c", path, **(environment or {}))

@@ -1,13 +1,11 @@
 """Starting and ending an `LLM`."""
 
-import gc
 import os
 import signal
 import stat
 import subprocess
 import sys
 import tempfile
-import threading
 
 import psutil
 import pytest
@@ -17,26 +15,7 @@ from ekiden.front import launch
 from tests.front import scripted_worker
 from tests.front.helpers import eventually, write_model
 
-pytestmark = pytest.mark.usefixtures("scripted")
-
-
-@pytest.fixture
-def temp_folder(monkeypatch):
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        monkeypatch.setattr(tempfile, "tempdir", folder)
-        yield folder
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left(temp_folder, tmp_path):
-    def resources():
-        process = psutil.Process()
-        return set(threading.enumerate()), process.num_fds(), process.children(), os.listdir(temp_folder)
-
-    gc.collect()
-    before = resources()
-    yield
-    assert resources() == before
+pytestmark = pytest.mark.usefixtures("scripted", "nothing_is_left")
 
 
 def worker_pid(llm):

@@ -6,6 +6,7 @@ import typer
 
 from ekiden.cli.bench import bench
 from ekiden.cli.chat import chat
+from ekiden.cli.disaggregated import disaggregated
 from ekiden.cli.serve import serve
 from ekiden.core.errors import EkidenError
 
@@ -18,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(serve)
+app.command()(disaggregated)
 app.command()(chat)
 app.command()(bench)
 

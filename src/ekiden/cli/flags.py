@@ -10,10 +10,21 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 import typer
 
-from ekiden.core.cluster_config import Layout, split_options
+from ekiden.core.cluster_config import Layout, RegistryConfig, parse_cluster, parse_role, split_options
 from ekiden.core.errors import StartupError
 
 MODEL_HELP = "A Hugging Face model name, or a folder."
+
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"] | None,
+    typer.Option("--log_level", help="How much to log; info if not given."),
+]
+ClusterKey = Annotated[
+    str | None,
+    typer.Option(
+        "--cluster_key", envvar="EKIDEN_CLUSTER_KEY", help="The secret of a cluster's members; needed off loopback."
+    ),
+]
 
 
 class Flag(NamedTuple):
@@ -63,20 +74,21 @@ FLAGS = (
     Flag("trust_remote_code", bool),
 )
 _CONFIG = Flag("config", Path, "A YAML file of options; flags beat it.", alias="extra_llm_api_options")
-_LOG_LEVEL = Flag("log_level", Literal["debug", "info", "warning", "error"], "How much to log; info if not given.")
 
 
 def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replace a command's parameter `options` with the engine's flags.
 
     The command is called with `options` set to keyword arguments of `LLM`: those that the user gave, already checked.
+    One that takes `--server_role` also has a parameter `registry`, for the `disagg_cluster` section of a member's file.
     """
 
     @functools.wraps(command)
     def with_options(*, config: Path | None, log_level: str | None, **arguments: Any) -> None:
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-        logging.getLogger("ekiden").setLevel((log_level or "info").upper())
-        values = _read_yaml(config) if config else {}
+        start_logging(log_level)
+        values = read_yaml(config) if config else {}
+        if "server_role" in arguments:
+            values, arguments["registry"] = _for_member(values, arguments["server_role"])
         for flag in FLAGS:
             if (value := arguments.pop(flag.name)) is not None:
                 _override(values, flag.key or flag.name, value)
@@ -85,11 +97,28 @@ def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(**arguments, options={key: value for key, value in checked.items() if key in values})
 
     signature = inspect.signature(command, eval_str=True)
-    parameters = [parameter for parameter in signature.parameters.values() if parameter.name != "options"]
-    parameters += map(_parameter, (_CONFIG, *FLAGS, _LOG_LEVEL))
+    parameters = [
+        parameter for parameter in signature.parameters.values() if parameter.name not in ("options", "registry")
+    ]
+    parameters += map(_parameter, (_CONFIG, *FLAGS))
+    parameters.append(inspect.Parameter("log_level", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=LogLevel))
     with_options.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return with_options
+
+
+def start_logging(level: str | None) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("ekiden").setLevel((level or "info").upper())
+
+
+def _for_member(values: dict[str, Any], server_role: str | None) -> tuple[dict[str, Any], RegistryConfig]:
+    """A member's file may be the cluster's own, of which it takes the top level and its section."""
+    if not server_role:
+        return values, RegistryConfig()
+    cluster = parse_cluster(values)
+    timeouts = {key: getattr(cluster.front, key) for key in ("inactive_timeout_sec", "rejoin_timeout_sec")}
+    return cluster.member_values(parse_role(server_role)) | timeouts, cluster.registry or RegistryConfig()
 
 
 def _parameter(flag: Flag) -> inspect.Parameter:
@@ -106,7 +135,7 @@ def _override(values: dict[str, Any], path: str, value: object) -> None:
         values[section] = {**inner, key: value}
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
     import yaml
 
     try:

@@ -1,13 +1,16 @@
 """`ekiden serve`."""
 
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Annotated, Any
 
 import typer
+from msgspec import structs
 
-from ekiden.cli.flags import MODEL_HELP, engine_flags
-from ekiden.core.cluster_config import Layout, split_options
+from ekiden.cli.flags import MODEL_HELP, ClusterKey, engine_flags
+from ekiden.core.cluster_config import Layout, RegistryConfig, parse_role, split_options
+from ekiden.core.errors import StartupError
+from ekiden.core.messages import Peering
 
 
 @engine_flags
@@ -18,23 +21,49 @@ def serve(
     served_model_name: Annotated[
         str | None, typer.Option("--served_model_name", help="The model's name in the API; MODEL if not given.")
     ] = None,
+    server_role: Annotated[
+        str | None, typer.Option("--server_role", help="CONTEXT, GENERATION or BOTH: be one member of a cluster.")
+    ] = None,
+    disagg_cluster_uri: Annotated[
+        str | None, typer.Option("--disagg_cluster_uri", help="Register with the front at this http://host:port.")
+    ] = None,
+    cluster_key: ClusterKey = None,
     *,
     options: dict[str, Any],
+    registry: RegistryConfig,
 ) -> None:
     """Serve a model over the OpenAI API."""
     from ekiden.front.fleet import Fleet
-    from ekiden.front.network import listen
+    from ekiden.front.network import address_of, listen
 
     layout, checked = split_options(options, Layout)
+    registry = structs.replace(registry, cluster_uri=disagg_cluster_uri or registry.cluster_uri)
+    key = _member_key(layout, host, registry, cluster_key) if server_role else None
+    if disagg_cluster_uri and not server_role:
+        raise StartupError("--disagg_cluster_uri needs --server_role")
+    roles = [parse_role(server_role)] if server_role else layout.roles()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), listen(host, port) as listener, Fleet(layout.roles(), layout) as fleet:
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        listener = stack.enter_context(listen(host, port))
+        address = address_of(listener)
+        fleet = stack.enter_context(Fleet(roles, layout, Peering(host=address.host, key=key) if key else None))
         # From here on the workers are busy importing torch and loading, so the front's start costs no time.
         from ekiden.front.model import load_model
 
         loaded = load_model(model, checked, fleet.load, served_model_name)
         from ekiden.front.http.routes import make_app
         from ekiden.front.http.server import run_server
+        from ekiden.front.members.member import Membership
 
         if loaded.tokenizer:
             loaded.tokenizer.template.warm_up()
-        run_server(listener, fleet.open_front(loaded), make_app)
+        run_server(listener, fleet.open_front(loaded), Membership(address, key, registry).make_app if key else make_app)
+
+
+def _member_key(layout: Layout, host: str, registry: RegistryConfig, given: str | None) -> str:
+    from ekiden.front.members.key import choose_key
+
+    if len(layout.roles()) > 1:
+        raise StartupError("a server with --server_role has one worker; start one server for each member")
+    front = registry.address()
+    return choose_key(given, [host, front.host] if front else [host])

@@ -92,7 +92,7 @@ class Fleet:
         return link
 
     async def _supervise(self, front: Front, index: int, link: Link) -> None:
-        name, delay_sec = f"worker {index + 1} of {len(self._roles)}", 0.0
+        name, delay_sec = self._name(index), 0.0
         while True:
             joined_sec = time.monotonic()
             await self._wait_gone(front, index, link)
@@ -103,7 +103,7 @@ class Fleet:
             while restarted is None:
                 await asyncio.sleep(delay_sec)
                 delay_sec = min(max(2 * delay_sec, FIRST_DELAY_SEC), MAX_DELAY_SEC)
-                restarted = await self._restart(front, index, name)
+                restarted = await self._restart(front, index)
             link = restarted
 
     async def _wait_gone(self, front: Front, index: int, link: Link) -> None:
@@ -114,7 +114,8 @@ class Fleet:
                 link = await self._join(front, index, FROZEN_TIMEOUTS * self._options.inactive_timeout_sec)
                 logger.info("worker %s has rejoined", link.worker_id)
 
-    async def _restart(self, front: Front, index: int, name: str) -> Link | None:
+    async def _restart(self, front: Front, index: int) -> Link | None:
+        name = self._name(index)
         self._processes[index].close()
         try:
             self._processes[index] = process = WorkerProcess()
@@ -124,13 +125,16 @@ class Fleet:
         except (StartupError, OSError) as error:
             await self._processes[index].kill()
             front.report(name, f"cannot restart: {error}")
-            if len(front.problems) == len(self._roles):
+            if all(self._name(other) in front.problems for other in range(len(self._roles))):
                 front.refuse(f"no worker can be restarted: {error}")
             return None
         front.problems.pop(name, None)
         front.refusal = None
         logger.info("%s has restarted as %s", name, link.worker_id)
         return link
+
+    def _name(self, index: int) -> str:
+        return f"worker {index + 1} of {len(self._roles)}"
 
 
 def _show(bar: ProgressBar, loading: Loading) -> None:

@@ -116,7 +116,7 @@ class Front:
     def report(self, name: str, problem: str) -> None:
         """Show a problem in the log, once, and in /cluster_info."""
         if self.problems.get(name) != problem:
-            logger.error("%s: %s", name, problem)
+            logger.warning("%s: %s", name, problem)
         self.problems[name] = problem
 
     def refuse(self, reason: str) -> None:

@@ -7,8 +7,17 @@ from msgspec import structs
 from ekiden.core.errors import RequestError
 from ekiden.front.choice import Choice
 from ekiden.front.front import Front
-from ekiden.front.http.bodies import Body, CompletionFields, Delivery, DetokenizeFields, TokenizeFields
+from ekiden.front.http.bodies import (
+    Body,
+    CompletionFields,
+    Delivery,
+    DetokenizeFields,
+    DisaggregatedParams,
+    RelayFields,
+    TokenizeFields,
+)
 from ekiden.front.http.errors import UnknownModelError
+from ekiden.front.http.relay import PARAM, Relay
 from ekiden.front.http.replies import ChatReply, CompletionReply, Json, Reply
 from ekiden.front.model import Model
 from ekiden.front.params import SamplingParams, Scheduling
@@ -21,8 +30,8 @@ MAX_PROMPT_TOKENS = 2**24
 
 
 class Api:
-    def __init__(self, front: Front) -> None:
-        self._front = front
+    def __init__(self, front: Front, relay: Relay | None) -> None:
+        self._front, self._relay = front, relay
 
     @property
     def _model(self) -> Model:
@@ -32,24 +41,29 @@ class Api:
         body = self._open(raw)
         params = body.take_completion_params(self._model.sampling_defaults)
         fields, delivery, scheduling = body.take(CompletionFields), body.take(Delivery), body.take_scheduling()
+        half, params, given = self._take_half(body, params)
         body.refuse_the_rest()
         if len(fields.prompts()) * params.n > MAX_CHOICES:
             raise RequestError(f"the number of prompts times 'n' is above {MAX_CHOICES}", "prompt")
-        prompts = [encode_prompt(self._model, prompt, fields.add_special_tokens) for prompt in fields.prompts()]
+        prompts = given or [
+            encode_prompt(self._model, prompt, fields.add_special_tokens) for prompt in fields.prompts()
+        ]
         scored = params
         if fields.echo and params.logprobs is not None:
             scored = structs.replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
         choices = self._choices(prompts, scored, scheduling, delivery)
         echoes = list(map(self._text_of, prompts)) if fields.echo else None
-        return CompletionReply(self._model.name, self._model.tokenizer, choices, params, delivery, echoes=echoes)
+        reply = CompletionReply(self._model.name, self._model.tokenizer, choices, params, delivery, echoes=echoes)
+        return self._arrange(half, reply)
 
     def chat(self, raw: bytes) -> Reply:
         body = self._open(raw)
         conversation, params = body.take_chat(self._model.sampling_defaults)
         delivery, scheduling = body.take(Delivery), body.take_scheduling()
+        half, params, given = self._take_half(body, params)
         body.refuse_the_rest()
-        choices = self._choices([encode_chat(self._model, conversation)], params, scheduling, delivery)
-        return ChatReply(self._model.name, self._model.tokenizer, choices, params, delivery)
+        choices = self._choices(given or [encode_chat(self._model, conversation)], params, scheduling, delivery)
+        return self._arrange(half, ChatReply(self._model.name, self._model.tokenizer, choices, params, delivery))
 
     def tokenize(self, raw: bytes) -> Json:
         body = self._open(raw)
@@ -73,6 +87,25 @@ class Api:
         if body.model not in (None, "", name, PurePath(name).name):
             raise UnknownModelError(f"unknown model {body.model!r:.100}; this server has {name!r}", "model")
         return body
+
+    def _take_half(
+        self, body: Body, params: SamplingParams
+    ) -> tuple[DisaggregatedParams | None, SamplingParams, list[Prompt]]:
+        """Which half of a relayed request this is, if any; its params; and its prompt, if that came as token ids."""
+        if PARAM not in body:
+            return None, params, []
+        half, tokens = structs.astuple(body.take(RelayFields))
+        given = [] if tokens is None else [Prompt(None, tokens)]
+        if half.request_type == "context_and_generation":
+            return None, params, given
+        if self._relay is None:
+            raise RequestError(f"only a server with --server_role takes '{PARAM}'", PARAM)
+        return half, self._relay.seed(half, params), given
+
+    def _arrange(self, half: DisaggregatedParams | None, reply: Reply) -> Reply:
+        if half and self._relay:
+            self._relay.arrange(half, reply)
+        return reply
 
     def _choices(
         self, prompts: list[Prompt], params: SamplingParams, scheduling: Scheduling, delivery: Delivery

@@ -1,6 +1,6 @@
 """Request bodies. A field is used, known to be harmless, or refused by name."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -24,7 +24,6 @@ _LACKING: dict[str, tuple[str, tuple[object, ...]]] = {
     "audio": ("audio output", ()),
     "best_of": ("choosing the best of several outputs", (1,)),
     "chat_template": ("a template supplied by the request", ()),
-    "disaggregated_params": ("disaggregated serving", ()),
     "function_call": ("tool calling", ("none", "auto")),
     "functions": ("tool calling", ([],)),
     "lora_request": ("LoRA", ()),
@@ -49,6 +48,18 @@ class Delivery(Struct):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+
+
+class DisaggregatedParams(Struct):
+    """Its other fields come back as they were given out, and are not needed."""
+
+    request_type: Literal["context_only", "generation_only", "context_and_generation"]
+    encoded_opaque_state: str | None = None
+
+
+class RelayFields(Struct):
+    disaggregated_params: DisaggregatedParams | None = None
+    prompt_token_ids: list[int] | None = None  # instead of the prompt or the messages, in a second half
 
 
 class CompletionFields(Struct):

@@ -6,6 +6,7 @@ from typing import Any
 from aiohttp import web
 
 from ekiden.core.errors import RequestError, WorkerError
+from ekiden.front.members.key import ForgedError
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +23,8 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
             status, code = 404, "model_not_found"
         case RequestError():
             status = 400
+        case ForgedError():
+            status = 403
         case WorkerError():
             status = 503
         case web.HTTPException():

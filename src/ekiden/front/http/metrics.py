@@ -48,9 +48,7 @@ class Metrics(Collector):
         cluster = cluster_info(self._front)
         workers = cluster["workers"]
         yield GaugeMetricFamily("ekiden_workers", "Workers alive.", len(workers))
-        yield GaugeMetricFamily(
-            "ekiden_failing_workers", "Workers that cannot start or join.", len(cluster["problems"])
-        )
+        yield GaugeMetricFamily("ekiden_problems", "Entries under problems in /cluster_info.", len(cluster["problems"]))
         for field, (family, meaning) in _FRONT.items():
             yield family(f"ekiden_{field}", meaning, cluster[field])
         for family, fields in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):

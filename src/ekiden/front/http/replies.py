@@ -3,6 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from ekiden.front.choice import Choice, Delta, slowest_timings
@@ -25,6 +26,7 @@ class Reply(ABC):
         self, model: str, tokenizer: Tokenizer | None, choices: list[Choice], params: SamplingParams, delivery: Delivery
     ) -> None:
         self.choices, self.delivery = choices, delivery
+        self.amend: Callable[[Json], None] = lambda whole: None  # may add to a reply that is not streamed
         self._tokenizer, self._params = tokenizer, params
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -35,7 +37,9 @@ class Reply(ABC):
 
     def whole(self) -> Json:
         entries = [self._entry(index, choice.take()) for index, choice in enumerate(self.choices)]
-        return {**self._head, "choices": entries, "usage": self._usage(), "timings": slowest_timings(self.choices)}
+        whole = {**self._head, "choices": entries, "usage": self._usage(), "timings": slowest_timings(self.choices)}
+        self.amend(whole)
+        return whole
 
     def chunk(self, index: int) -> Json:
         """All that one choice has gained since its last chunk."""

@@ -16,6 +16,7 @@ from ekiden.front.http.api import Api
 from ekiden.front.http.delivery import deliver, json_response, running
 from ekiden.front.http.errors import describe_error
 from ekiden.front.http.metrics import Metrics
+from ekiden.front.http.relay import Relay
 from ekiden.front.http.replies import Json, Reply
 from ekiden.front.params import SamplingParams, Scheduling
 from ekiden.front.prepare import Prompt
@@ -28,13 +29,13 @@ _INLINE_BODY_BYTES = 8 * 2**10  # tokenizing more than this on the event loop wo
 
 
 class Routes:
-    def __init__(self, front: Front) -> None:
-        self._front = front
+    def __init__(self, front: Front, relay: Relay | None) -> None:
+        self._front, self._relay = front, relay
         self._metrics = Metrics(front)
         self._created = int(time.time())
 
     def application(self) -> web.Application:
-        api = Api(self._front)
+        api = Api(self._front, self._relay)
         app = web.Application(middlewares=[self._answer_errors], client_max_size=MAX_BODY_BYTES)
         app.add_routes(
             [
@@ -109,8 +110,8 @@ class Routes:
         return web.Response(body=self._metrics.render(), headers={"Content-Type": "text/plain; version=0.0.4"})
 
 
-def make_app(front: Front) -> web.Application:
-    return Routes(front).application()
+def make_app(front: Front, relay: Relay | None = None) -> web.Application:
+    return Routes(front, relay).application()
 
 
 async def _read(request: web.Request, parse: Callable[[bytes], T]) -> T:

@@ -15,7 +15,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ekiden.front.front import Front
-from ekiden.front.network import host_and_port
+from ekiden.front.network import address_of
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ async def _serve(listener: socket.socket, opening: AbstractAsyncContextManager[F
         try:
             await web.SockSite(runner, listener, backlog=_BACKLOG).start()
             name = front.known_model.name if front.known_model else "the members' model"
-            logger.info("serving %s at http://%s", name, host_and_port(*listener.getsockname()[:2]))
+            logger.info("serving %s at http://%s", name, address_of(listener))
             await asyncio.Event().wait()  # until a signal cancels this
         finally:
             front.close()  # first, so that the clients of live requests are told why they end

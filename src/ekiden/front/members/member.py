@@ -1,0 +1,99 @@
+"""What `--server_role` adds to an ordinary server: it tells a cluster's front where its worker is."""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+
+import msgspec
+from aiohttp import web
+
+from ekiden.core.cluster_config import Address, RegistryConfig
+from ekiden.core.errors import WorkerError
+from ekiden.front.front import Front
+from ekiden.front.http.relay import Relay
+from ekiden.front.http.routes import make_app
+from ekiden.front.members.protocol import (
+    DESCRIBE_PATH,
+    INVITE_PATH,
+    REGISTER_PATH,
+    Description,
+    Heartbeat,
+    Invitation,
+    MemberError,
+    Question,
+    make_sealer,
+    post,
+)
+from ekiden.front.network import host_toward, is_wildcard
+
+logger = logging.getLogger(__name__)
+
+RETRY_SEC = 1.0
+
+
+class Membership:
+    _front: Front  # set by `make_app`
+
+    def __init__(self, address: Address, cluster_key: str, registry: RegistryConfig) -> None:
+        """`address` is where the HTTP server listens."""
+        self._address, self._registry = address, registry
+        self._sealer = make_sealer(cluster_key)
+        # The name by which others reach it. With a registry, the route to that is a better guide.
+        self._host = socket.gethostname() if is_wildcard(address.host) else address.host
+
+    def make_app(self, front: Front) -> web.Application:
+        self._front = front
+        app = make_app(front, Relay(front, self._sealer, lambda: self._host))
+        app.router.add_post(DESCRIBE_PATH, self._describe)
+        if registry := self._registry.address():
+            front.keep(self._stay_registered(registry))
+        return app
+
+    async def _describe(self, request: web.Request) -> web.Response:
+        question = self._sealer.open(await request.read(), Question)
+        if self._front.failure:
+            raise WorkerError(self._front.failure)
+        model, [worker] = self._front.model, self._front.limits
+        description = Description(
+            nonce=question.nonce,
+            role=worker.role,
+            host=None if is_wildcard(self._address.host) else self._address.host,
+            port=worker.tcp_port,
+            model=model.source,
+            served_model_name=model.name,
+            spec=model.spec,
+            options=model.options,
+        )
+        return web.Response(body=self._sealer.seal(description))
+
+    async def _stay_registered(self, registry: Address) -> None:
+        name, interval_sec = f"registry {registry}", self._registry.heartbeat_interval_sec
+        while True:
+            try:
+                interval_sec = await self._beat(registry)
+            except MemberError as error:
+                self._front.report(name, str(error))
+                await asyncio.sleep(min(interval_sec, RETRY_SEC))
+                continue
+            if self._front.problems.pop(name, None):
+                logger.info("%s is back", name)
+            await asyncio.sleep(interval_sec)
+
+    async def _beat(self, registry: Address) -> float:
+        """Returns the seconds until the next one."""
+
+        async def ask(path: str, body: bytes) -> bytes:
+            no_registry = "it has no registry; its file needs a 'disagg_cluster' section"
+            return await post(str(registry), path, body, self._registry.inactive_timeout_sec, no_registry)
+
+        try:
+            invitation = msgspec.json.decode(await ask(INVITE_PATH, b""), type=Invitation)
+        except (msgspec.DecodeError, UnicodeError):
+            raise MemberError("it is not an Ekiden server") from None
+        if is_wildcard(self._address.host):
+            with suppress(OSError):
+                self._host = await asyncio.to_thread(host_toward, registry, self._address.host)
+        heartbeat = Heartbeat(invitation.ticket, self._registry.cluster_name, self._host, self._address.port)
+        await ask(REGISTER_PATH, self._sealer.seal(heartbeat))
+        return min(invitation.heartbeat_interval_sec, self._registry.heartbeat_interval_sec)

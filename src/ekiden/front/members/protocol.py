@@ -1,0 +1,73 @@
+"""What a cluster's front and its members say over HTTP. All that follows goes over ZeroMQ, to the worker itself.
+
+Discovery: the front posts a sealed `Question` to a member, which answers with a sealed `Description`.
+Registration: a member fetches an `Invitation` from the front, and posts back a sealed `Heartbeat`.
+"""
+
+import aiohttp
+from msgspec import Struct
+
+from ekiden.core.config import Options
+from ekiden.core.errors import EkidenError
+from ekiden.core.messages import Role
+from ekiden.core.spec import ModelSpec
+from ekiden.curve import derive_secret
+from ekiden.front.members.key import Sealer
+
+DESCRIBE_PATH = "/cluster/describe"
+INVITE_PATH = "/cluster/invite"
+REGISTER_PATH = "/cluster/register"
+
+
+class Question(Struct):
+    nonce: str
+
+
+class Description(Struct, kw_only=True):
+    nonce: str  # the question's, so that an old answer is of no use
+    role: Role
+    host: str | None  # where the worker listens; None for every address of its machine
+    port: int
+    model: str
+    served_model_name: str
+    spec: ModelSpec
+    options: Options
+
+
+class Invitation(Struct):
+    ticket: str  # good for one heartbeat, and not for long
+    heartbeat_interval_sec: float
+
+
+class Heartbeat(Struct):
+    ticket: str
+    cluster_name: str
+    host: str
+    port: int  # of the member's HTTP server
+
+
+class MemberError(EkidenError):
+    """The other side cannot be reached, or does not suit."""
+
+
+def make_sealer(cluster_key: str) -> Sealer:
+    return Sealer(derive_secret(cluster_key, "http"))
+
+
+async def post(server: str, path: str, body: bytes, timeout_sec: float, if_missing: str) -> bytes:
+    """`server` is host:port. `if_missing` explains a server that does not have the route."""
+    timeout = aiohttp.ClientTimeout(total=timeout_sec)
+    url = f"http://{server}{path}"
+    try:
+        async with aiohttp.request("POST", url, data=body, timeout=timeout, allow_redirects=False) as response:
+            if response.status == 200:
+                return await response.read()
+            if response.status == 404:
+                raise MemberError(if_missing)
+            raise MemberError(f"it refuses: {(await response.json())['error']['message']!r:.200}")
+    except TimeoutError:
+        raise MemberError("it does not answer") from None
+    except aiohttp.ClientConnectionError:
+        raise MemberError("it cannot be reached") from None
+    except (aiohttp.ClientError, ValueError, LookupError, TypeError):
+        raise MemberError("it is not an Ekiden server") from None
