@@ -8,10 +8,14 @@ import psutil
 import pytest
 
 from ekiden import LLM, RequestError, SamplingParams, StartupError, WorkerError
+from ekiden.core.config import Options
 from ekiden.core.messages import Hello, PeerLost
 from ekiden.front import fleet, launch, prepare
+from ekiden.front.model import load_model
+from ekiden.front.params import Scheduling
 from ekiden.front.text.tokenizer import Tokenizer
 from tests.front.helpers import SCRIPTED_EKIDEN, TEXT, eventually, frozen, messages_received, serve, submits
+from tests.routing.helpers import worker as worker_info
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scripted", "nothing_is_left")]
 
@@ -199,3 +203,21 @@ def test_over_http_bad_requests_a_stalled_front_and_a_dead_prefill_worker(model,
         assert server.fetch("/health")[0] == 200 and not server.json("/cluster_info")["is_ready"]
         server.wait_until_clean()
     assert not decoder.is_running()
+
+
+def test_a_replys_length_is_settled_before_a_worker_is_chosen(model):
+    loaded = load_model(str(model), Options(), None)
+    pools = [
+        worker_info("small", longest=256),
+        worker_info("big", longest=512),
+        worker_info("p", "context", longest=1024),
+    ]
+
+    def room(length, max_tokens):
+        prompt, scheduling = prepare.Prompt(None, [9] * length), Scheduling(priority=0.5, cache_salt="")
+        [choice] = prepare.make_choices(loaded, pools, prompt, SamplingParams(max_tokens=max_tokens), scheduling, False)
+        return choice.submit.sampling.max_tokens
+
+    assert [room(100, None), room(100, 9999), room(300, None), room(600, None)] == [156, 412, 212, 424]
+    with pytest.raises(RequestError, match="the KV pool holds 1024"):
+        room(1024, 1)

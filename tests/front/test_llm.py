@@ -125,6 +125,10 @@ def test_several_threads(llm):
         assert list(pool.map(work, range(10, 210))) == [[token] * 20 for token in range(10, 210)]
 
 
+def test_a_stop_string_beats_a_later_failure(llm):
+    assert llm.generate("a b", SamplingParams(stop="b"), cache_salt="error").outputs[0].text == "a "
+
+
 def test_a_stop_string_cancels_the_work(llm, shared_model):
     result = llm.generate(TEXT, SamplingParams(stop=" passes", max_tokens=1000, logprobs=0), cache_salt="hold")
     output = result.outputs[0]

@@ -63,14 +63,16 @@ class Choice(Request):
 
     def catch_up(self) -> None:
         """Take in what the dispatcher has changed."""
-        if self.finished is None:
+        finished = self.finished
+        if finished is None:
             self.advance()
-        elif self.finished.reason == "invalid":
-            self.fail(RequestError(self.finished.message))
-        elif self.finished.reason == "error":
-            self.fail(WorkerError(self.finished.message))
+        elif finished.reason in ("stop", "length"):
+            self.advance(finished.reason)
         else:
-            self.advance(self.finished.reason)
+            if self._stops:
+                self.advance()  # a stop string may have come before the failure
+            if not self.finish_reason:
+                self.fail((RequestError if finished.reason == "invalid" else WorkerError)(finished.message))
 
     def advance(self, ending: FinishReason | None = None) -> None:
         """Turn the new tokens into text. The choice finishes if there is an `ending`, or a stop string in the text."""

@@ -45,7 +45,7 @@ class Front:
         self._joined: dict[str, Link] = {}
         self._limits: tuple[WorkerInfo, ...] = ()  # of the live workers, or of the last one while none is
         self._tasks: set[asyncio.Task[None]] = set()
-        self._flush_due = self._closed = False
+        self._settle_due = self._closed = False
         self._expiry: asyncio.TimerHandle | None = None
 
     async def __aenter__(self) -> Self:
@@ -88,18 +88,18 @@ class Front:
                 choice.fail(WorkerError(self.refusal))
             else:
                 self.dispatcher.submit(choice, time.monotonic())
-        self._flush_soon()
+        self._settle_soon()
 
     def cancel(self, choices: Iterable[Choice]) -> None:
         """Choices that have finished are left as they are."""
         for choice in choices:
             if self.dispatcher.cancel(choice):
                 choice.advance("cancelled")
-                self._flush_soon()
+                self._settle_soon()
 
     def connect(self, address: str, cluster_key: str | None = None) -> Link:
         """The worker joins when it answers, and leaves when the link closes."""
-        link = Link(self._context, address, cluster_key, self.options.inactive_timeout_sec, self._on_reply, self._drop)
+        link = Link(self._context, address, cluster_key, self.options.inactive_timeout_sec, self._take_in, self._drop)
         self._links.add(link)
         link.send([self._hello])
         return link
@@ -123,7 +123,7 @@ class Front:
         """Fail the waiting requests and later ones, until `refusal` is cleared."""
         self.refusal = reason
         self.dispatcher.fail_waiting(reason)
-        self._deliver()
+        self._settle()
 
     def close(self) -> None:
         if self._closed:
@@ -131,51 +131,52 @@ class Front:
         self._closed = True
         self.dispatcher.fail_all(SHUT_DOWN)
         self.refuse(SHUT_DOWN)
-        self._flush()
         for task in self._tasks:
             task.cancel()
         for link in list(self._links):
             link.close()
 
-    def _on_reply(self, link: Link, reply: Reply) -> None:
-        if isinstance(reply, Update):
-            self.dispatcher.on_update(link.worker_id, reply, time.monotonic())
-            self._deliver()
-        elif self._joined.setdefault(reply.id, link) is link:
-            link.worker_id = reply.id
-            self.dispatcher.join(reply, link.address, time.monotonic())
-            self._note_limits()
-        else:  # one worker under two names
-            link.close()
-        self._flush_soon()
+    def _take_in(self, link: Link, replies: Iterable[Reply]) -> None:
+        now_sec = time.monotonic()
+        for reply in replies:
+            if isinstance(reply, Update):
+                self.dispatcher.on_update(link.worker_id, reply, now_sec)
+            elif self._joined.setdefault(reply.id, link) is link:
+                link.worker_id = reply.id
+                self.dispatcher.join(reply, link.address, now_sec)
+                self._note_limits()
+            else:  # one worker under two names
+                link.close()
+        self._settle()
 
     def _drop(self, link: Link) -> None:
         self._links.remove(link)
-        if self._joined.pop(link.worker_id, None):
-            if not self._closed:
-                logger.warning("lost worker %s", link.worker_id)
-            self.dispatcher.leave(link.worker_id, time.monotonic())
-            self._note_limits()
-            self._deliver()
-            self._flush_soon()
+        if not self._joined.pop(link.worker_id, None):
+            return
+        self.dispatcher.leave(link.worker_id, time.monotonic())
+        self._note_limits()
+        if self._closed:
+            self.dispatcher.take_commands()  # the worker may serve other fronts, so its peers must not hear of a loss
+        else:
+            logger.warning("lost worker %s", link.worker_id)
+            self._settle()
 
     def _note_limits(self) -> None:
         self._limits = tuple(member.info for member in self.dispatcher.router.members.values()) or self._limits
 
-    def _deliver(self) -> None:
+    def _settle_soon(self) -> None:
+        """Commands of one turn of the loop leave as one message a worker."""
+        if not self._settle_due:
+            self._settle_due = True
+            self._loop.call_soon(self._settle)
+
+    def _settle(self) -> None:
+        """Carry out what the dispatcher has decided."""
+        self._settle_due = False
         for choice in self.dispatcher.take_changed():
             choice.catch_up()
             if choice.finish_reason:  # perhaps by a stop string, which the worker knows nothing of
                 self.dispatcher.cancel(choice)
-
-    def _flush_soon(self) -> None:
-        """Commands of one turn of the loop leave as one message a worker."""
-        if not self._flush_due:
-            self._flush_due = True
-            self._loop.call_soon(self._flush)
-
-    def _flush(self) -> None:
-        self._flush_due = False
         for worker_id, commands in self.dispatcher.take_commands().items():
             self._joined[worker_id].send(commands)
         if not self._expiry and (deadline_sec := self.dispatcher.next_deadline_sec):
@@ -184,8 +185,7 @@ class Front:
     def _expire(self) -> None:
         self._expiry = None
         self.dispatcher.expire(time.monotonic())
-        self._deliver()
-        self._flush_soon()
+        self._settle()
 
     def _on_task_done(self, task: "asyncio.Task[None]") -> None:
         self._tasks.remove(task)

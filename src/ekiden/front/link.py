@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import msgspec
@@ -28,13 +28,13 @@ class Link:
         address: str,
         cluster_key: str | None,
         inactive_timeout_sec: float,
-        on_reply: Callable[["Link", Reply], None],
+        on_replies: Callable[["Link", Iterator[Reply]], None],
         on_close: Callable[["Link"], None],
     ) -> None:
         self.address = address
         self.worker_id = ""  # set by the front when the worker joins
         self.closed = asyncio.Event()
-        self._on_reply, self._on_close = on_reply, on_close
+        self._on_replies, self._on_close = on_replies, on_close
         self._loop = asyncio.get_running_loop()
         self._answered = asyncio.Event()
         self._socket = socket = context.socket(zmq.DEALER)
@@ -82,18 +82,19 @@ class Link:
             self.close()
 
     def _receive(self) -> None:
+        self._on_replies(self, self._read())
+        if self.worker_id:
+            self._answered.set()
+
+    def _read(self) -> Iterator[Reply]:
         for _ in range(_MAX_UPDATES_AT_ONCE):
             if self.closed.is_set():
                 return
             try:
-                reply = _decode_reply(self._socket.recv(zmq.NOBLOCK))
+                yield _decode_reply(self._socket.recv(zmq.NOBLOCK))
             except zmq.Again:
                 return
             except msgspec.DecodeError as error:
                 logger.error("cannot read the worker at %s; is it another version? %r", self.address, str(error))
                 self.close()  # it may have held tokens, so the worker's requests cannot go on here
-                return
-            self._on_reply(self, reply)
-            if self.worker_id:
-                self._answered.set()
         self._loop.call_soon(self._receive)
