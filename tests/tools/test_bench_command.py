@@ -48,6 +48,13 @@ def test_in_process_with_a_shared_prefix(config_only):
 
 
 @pytest.mark.slow
+def test_a_cluster_has_no_limit_to_measure(config_only):
+    result = bench(config_only, *ENGINE, *WORK, "--prefill", 1, "--decode", 1, "--json")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["limit"] is None
+
+
+@pytest.mark.slow
 def test_a_server_on_this_host_gets_measured_ceilings(url):
     result = bench("--url", url, *WORK)
     assert result.returncode == 0, result.stderr

@@ -41,8 +41,8 @@ def bench(
 ) -> None:
     """Measure throughput, latency and the share of the hardware's limit.
 
-    Requests are greedy, ignore EOS and follow a short warm-up. With --url, the limit is shown if the server is Ekiden
-    on this host's CPU, or if --ceilings is given.
+    Requests are greedy, ignore EOS and follow a short warm-up. The limit is shown for one worker that is started here
+    or serves on this host's CPU, or if --ceilings is given.
     """
     import uvloop
 
@@ -87,5 +87,5 @@ def _describe(report: "Report") -> str:
         if limit.tpot_ms:
             rows["  decoding alone"] = f"{limit.tpot_share:.0%} of {limit.tpot_ms:.2f} ms a token"
     else:
-        rows["Share of the limit"] = "unknown: give the server's --ceilings"
+        rows["Share of the limit"] = "unknown: give the hardware's --ceilings"
     return "\n".join(f"{name:<20}{value}" for name, value in rows.items())

@@ -54,13 +54,14 @@ def read_spec(model: str) -> ModelSpec:
 def bench_model(
     model: str, options: Mapping[str, Any], runs: Sequence[tuple[Workload, int]], ceilings: Ceilings | None
 ) -> tuple[Worker, list[Report]]:
-    """Start one engine and give it each (workload, seed) in turn."""
+    """Start one engine and give it each (workload, seed) in turn. A cluster has a limit only if given `ceilings`."""
     with LLM(model, **options) as llm:
-        [worker] = msgspec.convert(llm.cluster_info(), _ClusterInfo).workers
+        worker, *others = msgspec.convert(llm.cluster_info(), _ClusterInfo).workers
         send = partial(_generate, llm)
         timings = [uvloop.run(measure(send, workload, llm.spec.vocab_size, seed)) for workload, seed in runs]
-    # Only now is the device's memory free.
-    roofline = Roofline(llm.spec, worker.dtype, ceilings or worker.measure_ceilings())
+    if not ceilings and not others:
+        ceilings = worker.measure_ceilings()  # only now is the device's memory free
+    roofline = Roofline(llm.spec, worker.dtype, ceilings) if ceilings else None
     return worker, [summarize(*run, timed, roofline) for run, timed in zip(runs, timings, strict=True)]
 
 
@@ -85,8 +86,8 @@ async def bench_server(
         served_name = served_name or await server.only_model()
         workers = []
         with suppress(EkidenError):
-            spec = (await server.get("/server_info", _ServerInfo)).spec
-            workers = (await server.get("/cluster_info", _ClusterInfo)).workers
+            spec = (await server.fetch("/server_info", _ServerInfo)).spec
+            workers = (await server.fetch("/cluster_info", _ClusterInfo)).workers
         if ceilings and not spec:
             raise EkidenError("this server does not describe its model; to get the limit, give MODEL beside --url")
         vocab_size = spec.vocab_size if spec else SAFE_VOCAB_SIZE
