@@ -31,7 +31,10 @@ _HOMES = ("core.errors", "core.config", "front.params", "front.results", "front.
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return import_module("importlib.metadata").version(__name__)
+        try:
+            return import_module("importlib.metadata").version(__name__)
+        except ModuleNotFoundError:  # a source tree that is not installed
+            return "unknown"
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     modules = (import_module(f"{__name__}.{home}") for home in _HOMES)

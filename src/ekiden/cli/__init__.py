@@ -7,7 +7,9 @@ import typer
 from ekiden.cli.bench import bench
 from ekiden.cli.chat import chat
 from ekiden.cli.disaggregated import disaggregated
+from ekiden.cli.inspect import inspect
 from ekiden.cli.serve import serve
+from ekiden.cli.stress import stress
 from ekiden.core.errors import EkidenError
 
 app = typer.Typer(
@@ -22,6 +24,8 @@ app.command()(serve)
 app.command()(disaggregated)
 app.command()(chat)
 app.command()(bench)
+app.command()(inspect)
+app.command()(stress)
 
 
 def main() -> None:
