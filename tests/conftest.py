@@ -2,6 +2,15 @@ from functools import cache
 
 import pytest
 
+from ekiden.flight.runs import ROOT_VARIABLE
+
+
+@pytest.fixture(scope="session", autouse=True)
+def flight_records_in_a_temp_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(ROOT_VARIABLE, str(tmp_path_factory.mktemp("flight")))
+        yield
+
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):

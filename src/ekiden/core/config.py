@@ -44,6 +44,7 @@ class Options(Struct, frozen=True, kw_only=True):
     max_seq_len: Annotated[int, Meta(ge=2, le=2**31 - 1)] | None = None
     enable_chunked_prefill: bool = True
     disable_overlap_scheduler: bool = False
+    watchdog_timeout_sec: Annotated[float, Meta(ge=0.1, le=10**7)] = 60.0
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
 

@@ -14,10 +14,12 @@ from typing import NoReturn
 import msgspec
 
 from ekiden.core.errors import StartupError, WorkerError
-from ekiden.core.messages import Failed, Launch, Ready, StartupReport
+from ekiden.core.messages import Failed, Launch, Loading, Ready, StartupReport
+from ekiden.flight.worker_recorder import WorkerRecorder
+from ekiden.worker.watchdog import dump_stacks_on_death, start_watchdog
 
 
-def follow_launcher(launched: Future[Launch]) -> NoReturn:
+def follow_launcher(launched: Future[Launch], recorder: WorkerRecorder) -> NoReturn:
     """Take the launch from stdin, then end the process when stdin closes, as it does however the launcher ends."""
     try:
         if line := sys.stdin.buffer.readline():
@@ -25,7 +27,9 @@ def follow_launcher(launched: Future[Launch]) -> NoReturn:
             sys.stdin.buffer.read()
     except msgspec.DecodeError as error:
         print(f"ekiden worker: invalid launch: {error}", file=sys.stderr)
+        recorder.end("its launch was invalid")
         leave(launched, 2)
+    recorder.end("its front let it go, or ended")
     leave(launched, 0)
 
 
@@ -41,25 +45,33 @@ def leave(launched: Future[Launch], status: int) -> NoReturn:
     os._exit(status)
 
 
-def serve(launched: Future[Launch], reports_fd: int) -> None:
+def serve(launched: Future[Launch], reports_fd: int, recorder: WorkerRecorder) -> None:
     def report(message: StartupReport) -> None:
+        if isinstance(message, Loading):
+            recorder.stage(message.stage)
         os.write(reports_fd, msgspec.json.encode(message) + b"\n")
 
     # Imported before the launch arrives, so that torch loads while the front fetches the model.
+    recorder.stage("imports")
     from ekiden.worker.server import Server
     from ekiden.worker.worker import Worker
 
+    recorder.stage("launch")
     launch = launched.result()
     logging.basicConfig(format="%(levelname)s: %(message)s")
     logging.getLogger("ekiden").setLevel(launch.log_level)
     try:
-        server = Server(Worker(launch, report), launch)
+        worker = Worker(launch, report, recorder)
+        server = Server(worker, launch)
     except StartupError as error:
+        recorder.end(f"it could not start: {error}")
         report(Failed(str(error)))
         return
     # A full collection would walk all of torch's objects in the middle of a step.
     gc.freeze()
     gc.enable()
+    recorder.describe(id=worker.info.id, role=launch.role, device=worker.info.device)
+    start_watchdog(recorder, worker.runner.ops.progress, launch.options.watchdog_timeout_sec)
     report(Ready())
     server.run()
 
@@ -69,15 +81,21 @@ def main() -> NoReturn:
     # Whatever a library prints must not mix with the reports.
     reports_fd = os.dup(1)
     os.dup2(2, 1)
+    recorder = WorkerRecorder()
+    recorder.open()
+    dump_stacks_on_death(recorder)
     launched: Future[Launch] = Future()
-    Thread(target=follow_launcher, args=(launched,), name="lifeline", daemon=True).start()
+    Thread(target=follow_launcher, args=(launched, recorder), name="lifeline", daemon=True).start()
     try:
-        serve(launched, reports_fd)
+        serve(launched, reports_fd, recorder)
     except BrokenPipeError:
-        pass  # the launcher has gone
+        recorder.end("its front has gone")
     except WorkerError as error:
+        recorder.end(f"it gave up: {error}")
         logging.getLogger("ekiden").error("the worker is exiting: %s", error)
-    except BaseException:
+    except BaseException as error:
+        # The message goes only to the log, as it may quote tokens.
+        recorder.end(f"it raised {type(error).__name__}", "".join(traceback.format_tb(error.__traceback__)))
         traceback.print_exc()
     leave(launched, 1)
 

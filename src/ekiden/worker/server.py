@@ -14,6 +14,7 @@ from ekiden.core.errors import StartupError, WorkerError
 from ekiden.core.handoff import messages as handoff
 from ekiden.core.messages import Command, Hello, Launch, Reply, Update
 from ekiden.curve import guard_server
+from ekiden.flight.format import Kind
 from ekiden.worker.memory.copier import Copier
 from ekiden.worker.peers import Peers
 from ekiden.worker.worker import Worker
@@ -26,7 +27,7 @@ TICK_MS = 50
 
 class Server:
     def __init__(self, worker: Worker, launch: Launch) -> None:
-        self._worker, self._engine = worker, worker.engine
+        self._worker, self._engine, self._recorder = worker, worker.engine, worker.recorder
         self._fronts: dict[bytes, Hello] = {}
         self._decoder = msgspec.msgpack.Decoder(list[Command | handoff.ReaderMessage])
         self._encoder = msgspec.msgpack.Encoder()
@@ -50,7 +51,11 @@ class Server:
     def run(self) -> NoReturn:
         busy = False
         while True:
-            self._listen_for(0 if busy else None if self._engine.idle else TICK_MS)
+            if not busy:
+                self._recorder.enter(Kind.IDLE)
+                self._poller.poll(None if self._engine.idle else TICK_MS)
+            self._recorder.enter(Kind.RECEIVE)
+            self._listen_for(0)
             busy = self._worker.step(self._flush)
 
     def _listen(self, host: str, cluster_key: str | None) -> int:
@@ -81,9 +86,11 @@ class Server:
             self._receive(now_sec)
         if self._peers:
             for message in self._peers.receive(ready):
+                self._recorder.transfer(message)
                 self._engine.receive(b"", message, now_sec)
             if self._peers.copier.fileno() in ready:
                 for ticket, succeeded in self._peers.copier.finished():
+                    self._recorder.read_ended(cast(handoff.Ticket, ticket), succeeded)
                     self._engine.fetcher.on_read_ended(cast(handoff.Ticket, ticket), 0, succeeded, now_sec)
         if self._engine.has_deadlines:
             self._engine.tick(now_sec)
@@ -100,6 +107,7 @@ class Server:
             if isinstance(message, Hello):
                 self._greet(client, message)
             else:
+                self._recorder.transfer(message)
                 self._engine.receive(client, message, now_sec)
 
     def _greet(self, front: bytes, hello: Hello) -> None:
@@ -122,6 +130,7 @@ class Server:
     def _act(self) -> None:
         while actions := self._engine.take_actions():
             for action in actions:
+                self._recorder.transfer(action)
                 match action, self._peers:
                     case handoff.TellReader(client, message), _:
                         self._send(client, message)

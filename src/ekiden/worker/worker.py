@@ -15,6 +15,8 @@ from ekiden.core.errors import StartupError
 from ekiden.core.handoff.messages import PROTOCOL, Identity
 from ekiden.core.intake import Limits
 from ekiden.core.messages import Launch, Loading, WorkerInfo
+from ekiden.flight.format import Kind
+from ekiden.flight.worker_recorder import WorkerRecorder
 from ekiden.worker import machine
 from ekiden.worker.kernels.ops import Setup
 from ekiden.worker.loading import choose_setup, load_decoder
@@ -29,7 +31,10 @@ LONG_STEP_TOKENS = 128
 
 
 class Worker:
-    def __init__(self, launch: Launch, report: Callable[[Loading], None]) -> None:
+    def __init__(
+        self, launch: Launch, report: Callable[[Loading], None], recorder: WorkerRecorder | None = None
+    ) -> None:
+        self.recorder = recorder or WorkerRecorder()
         setup, options = choose_setup(launch), launch.options
         kernels = setup.device.type if options.kernels == "auto" else options.kernels
         self.shared_arena: SharedArena | None = None
@@ -56,6 +61,7 @@ class Worker:
         # Runs a long call of the runner, which shares no state with the engine.
         self.wait_for: Callable[[Callable[[], None]], None] = lambda work: work()
         self._long_step = False
+        self._scheduled = self._committed = 0  # the numbers of the latest steps to get that far
         self.info = WorkerInfo(
             id=worker_id,
             pid=os.getpid(),
@@ -75,15 +81,21 @@ class Worker:
 
     def step(self, flush: Callable[[], None]) -> bool:
         """Start one step, and say whether there was work. With overlap, the one before is read meanwhile."""
+        recorder, asynchronous = self.recorder, self.runner.ops.asynchronous
+        recorder.enter(Kind.SCHEDULE, self._scheduled + 1)
         plan, committed = self.engine.schedule(time.monotonic()), False
         if plan:
+            self._scheduled += 1
+            recorder.batch(self._scheduled, plan, self.engine.stats())
+            recorder.enter(Kind.FORWARD if asynchronous else Kind.PREPARE, self._scheduled)
             self.runner.forward(plan)
         if self.overlap:
             committed = self._commit()
             flush()
         if plan:
+            recorder.enter(Kind.SAMPLE if asynchronous else Kind.COMPUTE, self._scheduled)
             self._long_step = len(plan.tokens) >= LONG_STEP_TOKENS
-            self._run(self.runner.sample, blocks=not self.runner.ops.asynchronous)
+            self._run(self.runner.sample, blocks=not asynchronous)
         if not self.overlap:
             self._commit()
             flush()
@@ -91,9 +103,14 @@ class Worker:
 
     def _commit(self) -> bool:
         if not self.runner.has_unread_step:
+            self.recorder.enter(Kind.SEND)
             return False
+        self._committed += 1
+        self.recorder.enter(Kind.WAIT, self._committed)
         self._run(self.runner.wait, blocks=self.runner.ops.asynchronous)
+        self.recorder.enter(Kind.COMMIT, self._committed)
         self.engine.commit(self.runner.read(), time.monotonic())
+        self.recorder.enter(Kind.SEND, self._committed)
         return True
 
     def _run(self, work: Callable[[], None], blocks: bool) -> None:

@@ -84,10 +84,16 @@ class Backend(ABC, Generic[Matrix]):
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        self._buffers: list[Tensor] = []
 
     def buffer(self, width: int) -> Tensor:
         """Room for one activation of a full step."""
-        return torch.empty(self.setup.max_rows, width, dtype=self.setup.dtype, device=self.setup.device)
+        self._buffers.append(torch.empty(self.setup.max_rows, width, dtype=self.setup.dtype, device=self.setup.device))
+        return self._buffers[-1]
+
+    def progress(self) -> int:
+        """A number that changes while a long step gets on, for the watchdog's thread. Here: torch's count of writes."""
+        return sum(buffer._version for buffer in self._buffers)
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:

@@ -53,6 +53,9 @@ class CpuBackend(Backend[Packed]):
     def close(self) -> None:
         self._team.close()
 
+    def progress(self) -> int:
+        return self._team.progress()
+
     def buffer(self, width: int) -> Tensor:
         return self._memory.zeros(self.setup.max_rows, width, dtype=self.setup.dtype)
 

@@ -42,6 +42,10 @@ class Team:
     def run(self, program: Program, rows: int, spans: int = 0) -> None:
         self._library.work(self._address, 0, program.address, rows, spans)
 
+    def progress(self) -> int:
+        """Changes with every task that is claimed: one op of a large model may alone take a minute."""
+        return hash(self._words.numpy().tobytes())
+
     def close(self) -> None:
         self._words[CLOSED] = 1
         # The end of a program wakes the sleepers.

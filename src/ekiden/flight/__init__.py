@@ -1,0 +1,1 @@
+"""Flight records: what each process was doing, in a file that outlives it however it ends."""
