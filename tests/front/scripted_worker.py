@@ -118,7 +118,8 @@ class Script:
 
     def start(self, submit, update):
         prompt, top = submit.tokens[: submit.prompt_len], submit.sampling.prompt_logprobs
-        update.started.append(Started(submit.id, len(prompt) // 2, 1.0, 2.0, 3.0 if submit.fetch else 0.0))
+        cached_tokens, transfer_ms = (len(prompt) - 1, 3.0) if submit.fetch else (len(prompt) // 2, 0.0)
+        update.started.append(Started(submit.id, cached_tokens, 1.0, 2.0, transfer_ms))
         if top is not None:
             update.prompt_scores.append((submit.id, [scored(token, top) for token in prompt[1:]]))
         keys = block_keys(prompt, submit.cache_salt, BLOCK_TOKENS)

@@ -197,6 +197,7 @@ def test_a_client_relays_a_request_between_members(pair, shared_model, chat):
     for begun, whole in zip(first["choices"], second["choices"], strict=True):
         assert begun["disaggregated_params"]["first_gen_tokens"] == whole["token_ids"][:1]
         assert len(whole["token_ids"]) == 9
+    assert second["usage"]["prompt_tokens_details"] == first["usage"]["prompt_tokens_details"]
     worker, peer = context.worker(), submits(shared_model)[-1].fetch.peer
     assert (peer.id, peer.address) == (worker["id"], f"tcp://127.0.0.1:{worker['tcp_port']}")
 

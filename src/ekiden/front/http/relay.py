@@ -30,6 +30,7 @@ class _Baton(Struct):
     peer: Peer
     seed: int
     prompt_digest: str
+    cached_tokens: int  # what the first half computed is in a cache now, but is no reuse
 
 
 class Relay:
@@ -53,6 +54,7 @@ class Relay:
                 raise RequestError(f"'{PARAM}' were made for another prompt or cache_salt", PARAM)
             for choice in reply.choices:
                 choice.submit.fetch = FetchOrder(baton.peer)
+            reply.most_cached_tokens = baton.cached_tokens
             return
         if reply.delivery.stream:
             raise RequestError("a 'context_only' request cannot be streamed", "stream")
@@ -64,7 +66,8 @@ class Relay:
     def _hand_over(self, choices: list[Choice], whole: Json) -> None:
         submit, [worker] = choices[0].submit, self._front.limits
         peer = Peer(worker.id, f"tcp://{Address(self._own_host(), worker.tcp_port)}")
-        state = base64.b64encode(self._sealer.seal(_Baton(peer, submit.sampling.seed, _digest(submit)))).decode()
+        baton = _Baton(peer, submit.sampling.seed, _digest(submit), choices[0].started.cached_tokens)
+        state = base64.b64encode(self._sealer.seal(baton)).decode()
         whole["prompt_token_ids"] = submit.tokens
         for choice, entry in zip(choices, whole["choices"], strict=True):
             entry[PARAM] = {

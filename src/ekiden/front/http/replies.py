@@ -1,5 +1,6 @@
 """Choices as OpenAI's replies and chunks."""
 
+import sys
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -27,6 +28,7 @@ class Reply(ABC):
     ) -> None:
         self.choices, self.delivery = choices, delivery
         self.amend: Callable[[Json], None] = lambda whole: None  # may add to a reply that is not streamed
+        self.most_cached_tokens = sys.maxsize
         self._tokenizer, self._params = tokenizer, params
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -76,11 +78,12 @@ class Reply(ABC):
         one_per_prompt = self.choices[:: self._params.n]
         prompt_tokens = sum(choice.submit.prompt_len for choice in one_per_prompt)
         completion_tokens = sum(len(choice.tokens) for choice in self.choices)
+        cached_tokens = sum(choice.started.cached_tokens for choice in one_per_prompt)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.started.cached_tokens for choice in one_per_prompt)},
+            "prompt_tokens_details": {"cached_tokens": min(cached_tokens, self.most_cached_tokens)},
         }
 
 
