@@ -1,7 +1,7 @@
 """`ekiden stress` on a 2 + 2 cluster of a random model, while its workers are killed in turn. Needs no network.
 
     PYTHONPATH=src python benchmarks/soak.py --device cuda
-    PYTHONPATH=src python benchmarks/soak.py --device cpu --requests 4000 --concurrency 64 --output-len 64 --kill-every 15
+    PYTHONPATH=src python benchmarks/soak.py --device cpu --requests 9000 --concurrency 64 --output-len 64
 
 The time that the load takes grows with --output-len. The exit code is 0 if the stress test passes, a worker was
 killed, and memory is flat: no peak in the load's last third is over 5% above the peak before it.
