@@ -1,9 +1,5 @@
 """A small random model with a tokenizer, and ways to watch and disturb real workers."""
 
-import os
-import signal
-from contextlib import contextmanager, suppress
-
 from ekiden import LLM, SamplingParams
 from tests.front.helpers import eventually, write_model
 from tests.support.checkpoints import save_random_model
@@ -51,13 +47,3 @@ def wait_clean(llm, count):
     """With no further traffic."""
     fields = ("running", "waiting", "pages_held", "routed_requests")
     eventually(lambda: len(workers(llm)) == count and not any(total(llm, field) for field in fields), timeout_sec=45)
-
-
-@contextmanager
-def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from ekiden import SamplingParams, WorkerError
-from tests.cluster.helpers import BLOCK, frozen, outputs, seeded, start, total, wait_clean, workers
-from tests.front.helpers import eventually
+from tests.cluster.helpers import BLOCK, outputs, seeded, start, total, wait_clean, workers
+from tests.front.helpers import eventually, frozen
 
 pytestmark = pytest.mark.slow
 
@@ -61,20 +61,25 @@ def test_storms_of_cancellations_end_clean(model, backend, plain, transport):
 @pytest.mark.parametrize("moment", ["while pages flow", "after the last offer"])
 def test_either_side_is_killed(model, backend, plain, transport, role, moment):
     requests = [seeded(seed, 2000, 40) for seed in range(10)]
-    with disaggregated(model, backend, transport) as llm, ExitStack() as pauses:
+    with disaggregated(model, backend, transport, inactive_timeout_sec=600) as llm, ExitStack() as pauses:
+        # With the connection made, asks reach a frozen owner's socket.
+        outputs(llm, [seeded(99, BLOCK + 1)])
         pids = {worker["role"]: worker["pid"] for worker in workers(llm)}
         with frozen(pids["context"]):
             results = [llm.generate_async(*request) for request in requests]
             eventually(lambda: total(llm, "running", "generation") == len(requests))
+            # Another round trip, so that the reader has had the time to send them.
+            outputs(llm, [seeded(98, 1)])
             if moment == "after the last offer":
                 pauses.enter_context(frozen(pids["generation"]))
         due = 1 if moment == "while pages flow" else 1999 // BLOCK * BLOCK
-        eventually(lambda: total(llm, "computed_tokens", "context") >= due)
+        eventually(lambda: total(llm, "computed_tokens", "context") >= BLOCK + due)
         os.kill(victim := pids.pop(role), signal.SIGKILL)
         pauses.close()
         assert [result.result().outputs for result in results] == outputs(plain, requests)
         if moment == "after the last offer":
-            assert total(llm, "missed_fetches") + llm.cluster_info()["moved_requests"] == len(requests)
+            counts = total(llm, "missed_fetches"), llm.cluster_info()["moved_requests"]
+            assert counts == {"context": (10, 0), "generation": (0, 10)}[role]
         assert_hands_off_again(llm, plain)
         assert set(pids.values()) < {worker["pid"] for worker in workers(llm)}, "the survivor was restarted"
         assert not psutil.pid_exists(victim)
