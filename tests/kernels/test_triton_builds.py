@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.backends import CUDA, needs_gpu
+from tests.support.driver import drive, random_tokens, request
+
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Triton")
@@ -13,4 +16,20 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability, dtype):
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability), dtype]
     done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert {"attend", "streaming", "choose"} <= set(done.stdout.split())
+    own = {"preloading", "attend_wide"} if capability == 90 else {"streaming"}
+    assert own | {"attend", "choose"} <= set(done.stdout.split())
+
+
+@needs_gpu
+@pytest.mark.slow
+def test_gpu_compiles_and_loads_nothing_while_serving(checkpoint, monkeypatch):
+    import triton
+
+    style = {"max_tokens": 5, "temperature": 1.0, "top_k": 9, "logprobs": 2, "prompt_logprobs": 1}
+    late = []
+    with drive(checkpoint("Qwen3"), max_batch_size=600, kv={"max_tokens": 100_000}, **CUDA) as driver:
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: late.append(details["repr"]))
+        monkeypatch.setattr(triton.knobs.runtime, "kernel_load_start_hook", lambda *details: late.append(details))
+        for count, length in [(1, 1), (1, 3000), (3, 700), (7, 2), (20, 9), (50, 3), (130, 20), (600, 2)]:
+            driver.run([request(random_tokens(seed, length), **style) for seed in range(count)])
+    assert late == []

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,22 @@ from torch import Tensor
 
 from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.cuda import attention, rowwise
+from ekiden.worker.kernels.cuda.attention_steps import PART_EXTRA
 from ekiden.worker.kernels.cuda.head import Head
-from ekiden.worker.kernels.cuda.launch import Gpu, Launch, compile_together
+from ekiden.worker.kernels.cuda.hopper.attention import attend_wide
+from ekiden.worker.kernels.cuda.launch import Gpu, Launch, load_together
 from ekiden.worker.kernels.cuda.matmul import Linear, multiply
-from ekiden.worker.kernels.cuda.pieces import Cutter
-from ekiden.worker.kernels.cuda.step import StepInputs, bucket_sizes
-from ekiden.worker.kernels.cuda.tiles import attention_tiles
+from ekiden.worker.kernels.cuda.pieces import Cutter, Width
+from ekiden.worker.kernels.cuda.step import Needs, StepInputs, bucket_sizes
+from ekiden.worker.kernels.cuda.tiles import AttentionTile, attention_tiles
 from ekiden.worker.kernels.ops import Backend, Batch, Cache, Ints, QkNorm, Scores, Setup
+from ekiden.worker.kernels.transfer import upload
 
 # Narrow pieces that one processor runs side by side.
 PIECES_PER_PROCESSOR = 2
+JOINED_HEADS = 4
+# A kernel with no work costs a microsecond or two. Small steps are captured without those as well.
+MOST_ROWS_WITH_VARIANTS = 128
 
 
 class CudaBackend(Backend[Linear]):
@@ -39,15 +45,17 @@ class CudaBackend(Backend[Linear]):
         self._gpu = Gpu.of(setup.device)
         padded_dim, group = triton.next_power_of_2(spec.head_dim), spec.heads // spec.kv_heads
         self._narrow, self._wide = attention_tiles(self._gpu, group, padded_dim, setup.dtype.itemsize)
-        parallel = triton.cdiv(PIECES_PER_PROCESSOR * self._gpu.processors, spec.kv_heads)
-        self._cutter = Cutter(setup.max_positions, self._narrow.lines // group, self._wide.lines // group, parallel)
+        parallel = max(self._gpu.processors // spec.kv_heads, 1)
+        narrow = Width(self._narrow.lines // group, PIECES_PER_PROCESSOR * parallel, short=4)
+        self.cutter = Cutter(setup, narrow, Width(self._wide.lines // group, parallel, short=8))
         self._sizes = bucket_sizes(setup.max_rows)
-        self._inputs = [StepInputs(setup, self._cutter, size) for size in self._sizes]
-        part_shape = (spec.kv_heads, self._narrow.lines, padded_dim + attention.PART_EXTRA.value)
-        self._parts = torch.empty(self._cutter.max_parts, *part_shape, device=setup.device)
-        self._segment_ends = torch.zeros(int(self._cutter.bounds[-1]), dtype=torch.int32, device=setup.device)
-        self._segment_ends[self._cutter.bounds[1:] - 1] = 1
-        self._heads = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "DIM": spec.head_dim, "PADDED_DIM": padded_dim}
+        self._inputs = [StepInputs(setup, self.cutter, size) for size in self._sizes]
+        part_shape = (spec.heads, padded_dim + PART_EXTRA.value)
+        self._parts = torch.empty(self.cutter.max_parts, *part_shape, device=setup.device)
+        bounds = self.cutter.bounds
+        self._segment_ends = upload(np.append(bounds[1:].repeat(np.diff(bounds)), bounds[-1]), setup.device)
+        self._heads: dict[str, Any] = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "DIM": spec.head_dim}
+        self._heads["PADDED_DIM"] = padded_dim
         self._head = Head(setup, self._gpu, min(self.max_logit_rows, setup.max_rows))
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Linear:
@@ -59,26 +67,28 @@ class CudaBackend(Backend[Linear]):
 
     def record(self, forward: Callable[[], None], cache: Cache) -> None:
         self._cache = cache
-        self._paging = {
+        self._paging: dict[str, Any] = {
             "PAGE": self.setup.tokens_per_block,
             "PAGE_STRIDE": cache.arena.stride(0),
             "TABLE_WIDTH": cache.page_table.stride(0),
         }
-        steps: list[list[Launch]] = []
+        steps = []
         for inputs in self._inputs:
-            self._step, self._launches = inputs, list[Launch]()
+            self._step, self._launches = inputs, list[tuple[Needs, Launch]]()
             forward()
             steps.append(self._launches)
         if self.asynchronous:
             head = self._head.every_launch(self.head_matrix, cache.last_tokens)
-            compile_together(chain(*steps, head), self.setup.threads)
-            _run(head)
-        self._replays = [_capture(step) if self.asynchronous else step for step in steps]
+            load_together([launch for step in steps for _, launch in step] + head, self.setup.threads)
+        self._replays = [self._variants(size, step) for size, step in zip(self._sizes, steps, strict=True)]
+
+    def note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
+        """Learn of writes to the page table. Told of all, the back end reads a shared prefix once; of none, never."""
+        self.cutter.note_pages(slots, blocks, pages)
 
     def replay(self, batch: Batch) -> None:
         bucket = bisect_left(self._sizes, len(batch.tokens))
-        self._inputs[bucket].fill(batch)
-        _run(self._replays[bucket])
+        self._replays[bucket][self._inputs[bucket].fill(batch)]()
 
     def embed(self, table: Linear, out: Tensor) -> None:
         step = self._step
@@ -88,7 +98,7 @@ class CudaBackend(Backend[Linear]):
         self._rowwise(rowwise.add_norm, residual, delta, weight, out, self.setup.spec.norm_eps)
 
     def matmul(self, x: Tensor, matrix: Linear, out: Tensor) -> None:
-        self._launches.append(multiply(self._gpu, self._step.rows, self._step.size, x, matrix, out))
+        self._launches.append((Needs.NARROW, multiply(self._gpu, self._step.rows, self._step.size, x, matrix, out)))
 
     def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: int) -> None:
         step, spec, head_tile = self._step, self.setup.spec, 16
@@ -99,22 +109,17 @@ class CudaBackend(Backend[Linear]):
         )  # fmt: skip
 
     def attention(self, qkv: Tensor, layer: int, out: Tensor) -> None:
-        step, kv_heads = self._step, self.setup.spec.kv_heads
-        inputs = (self._segment_ends, self._cache.page_table, self._cache.arena[0, layer], qkv, out)
-        # Programs loop over the pieces, so a grid need not cover the worst case.
-        if step.uses_wide:
-            programs = min(step.max_wide, 2 * triton.cdiv(step.size, self._cutter.wide_tokens))
-            self._add(
-                attention.attend, (programs * kv_heads,), step.wide_count, step.wide, *inputs, None,
-                **self._wide.options, **self._heads, **self._paging,
-            )  # fmt: skip
+        step, spec, cutter = self._step, self.setup.spec, self.cutter
+        inputs, sequences = (self._cache.arena[0, layer], qkv, out), min(step.size, self.setup.max_sequences)
+        if min(step.size, cutter.wide.tokens) > cutter.narrow.tokens:
+            pieces = max(cutter.wide.parallel, 2 * step.size // cutter.wide.tokens)
+            self._attend(Needs.WIDE, self._wide, pieces, step.wide_span, *inputs)
+        self._attend(Needs.NARROW, self._narrow, max(cutter.narrow.parallel, sequences), step.narrow_span, *inputs)
+        # Without a register count to aim for, the assembler would wait for each of the join's loads in turn.
         self._add(
-            attention.attend, (max(step.max_narrow, self._cutter.parallel) * kv_heads,),
-            step.narrow_count, step.narrow, *inputs, self._parts, **self._narrow.options, **self._heads, **self._paging,
-        )  # fmt: skip
-        self._add(
-            attention.join, (min(step.max_narrow, self._cutter.max_joins), kv_heads),
-            step.join_count, step.joins, self._parts, out, LINES=self._narrow.lines, **self._heads,
+            attention.join, (triton.cdiv(spec.heads, JOINED_HEADS), min(step.size, self._gpu.processors)),
+            step.join_span, step.work, self._parts, out, level=Needs.JOIN,
+            HEADS=spec.heads, DIM=spec.head_dim, PADDED_DIM=self._heads["PADDED_DIM"], LINES=JOINED_HEADS, maxnreg=128,
         )  # fmt: skip
 
     def logits(self, hidden: Tensor, rows: Ints, head: Linear) -> Tensor:
@@ -126,8 +131,27 @@ class CudaBackend(Backend[Linear]):
     def score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:
         return self._head.score(logits, tokens, rows, top)
 
-    def _add(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        self._launches.append(Launch(self._gpu, kernel, grid, *args, **options))
+    def _variants(self, size: int, step: list[tuple[Needs, Launch]]) -> list[Callable[[], None]]:
+        """A replay of the step for each level of `Needs`."""
+        prepare = _capture if self.asynchronous else partial(partial, _run)
+        if size > MOST_ROWS_WITH_VARIANTS:
+            return [prepare([launch for _, launch in step])] * len(Needs)
+        return [prepare([launch for level, launch in step if level <= needs]) for needs in Needs]
+
+    def _add(self, kernel: Any, grid: tuple[int, ...], *args: Any, level: Needs = Needs.NARROW, **options: Any) -> None:
+        self._launches.append((level, Launch(self._gpu, kernel, grid, *args, **options)))
+
+    def _attend(
+        self, level: Needs, tile: AttentionTile, pieces: int, span: Tensor, pages: Tensor, qkv: Tensor, out: Tensor
+    ) -> None:
+        """Programs loop over their work, so the grid need not cover more than the usual number of `pieces`."""
+        args = (span, self._step.work, self._segment_ends, self._cache.page_table, pages, qkv, out, self._parts)
+        options = {**self._heads, **self._paging, "num_warps": tile.warps, "level": level}
+        if tile.specialized:
+            self._add(attend_wide, (self._gpu.processors,), *args, STAGES=tile.stages, **options)
+        else:
+            grid = (pieces * self.setup.spec.kv_heads,)
+            self._add(attention.attend, grid, *args, LINES=tile.lines, num_stages=tile.stages, **options)
 
     def _rowwise(self, kernel: Any, *args: Any) -> None:
         width = self.setup.spec.hidden_size
@@ -136,18 +160,17 @@ class CudaBackend(Backend[Linear]):
         self._add(kernel, (self._step.size,), self._step.rows, *args, WIDTH=width, PADDED=padded, num_warps=warps)
 
 
-def _run(launches: list[Any]) -> None:
+def _run(launches: list[Launch]) -> None:
     for launch in launches:
         launch()
 
 
-def _capture(launches: list[Launch]) -> list[Callable[[], None]]:
-    _run(launches)  # loads the kernels; with no rows they compute nothing
+def _capture(launches: list[Launch]) -> Callable[[], None]:
     # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache on every entry.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
         _run(launches)
         graph.capture_end()
-    graph.replay()  # the first replay uploads the graph
-    return [graph.replay]
+    graph.replay()  # the first replay uploads the graph; with no rows it computes nothing
+    return graph.replay

@@ -33,8 +33,11 @@ class Head:
 
     def logits(self, hidden: Tensor, rows: Ints, head: Linear) -> Tensor:
         count = len(rows)
-        torch.index_select(hidden, 0, upload(rows, self._device), out=self._picked[:count])
-        self._multiply(count, head)()
+        # A step that only decodes wants every row, where it lies.
+        if (rows != np.arange(count)).any():
+            torch.index_select(hidden, 0, upload(rows, self._device), out=self._picked[:count])
+            hidden = self._picked
+        self._multiply(count, hidden, head)()
         return self._logits[:count]
 
     def sample(self, logits: Tensor, draws: NDArray[np.void], slots: Ints, last_tokens: Tensor) -> Tensor:
@@ -54,14 +57,14 @@ class Head:
         logits, words = self._logits[:1], last_tokens.new_zeros(sampling.DRAW_WORDS.value)
         tokens, rows, ids = (last_tokens.new_zeros(1, 1) for _ in range(3))
         return [
-            *(self._multiply(min(size, len(self._picked)), head) for size in self._sizes),
+            *(self._multiply(min(size, len(self._picked)), self._picked, head) for size in self._sizes),
             *self._sampling(logits, words, tokens, last_tokens),
             self._scoring(logits, tokens, rows, Scores(logits.new_zeros(1, 1), ids)),
         ]
 
-    def _multiply(self, count: int, head: Linear) -> Launch:
+    def _multiply(self, count: int, hidden: Tensor, head: Linear) -> Launch:
         size = self._sizes[bisect_left(self._sizes, count)]
-        return multiply(self._gpu, self._counts[count], size, self._picked, head, self._logits)
+        return multiply(self._gpu, self._counts[count], size, hidden, head, self._logits)
 
     def _shape(self, logits: Tensor) -> dict[str, int]:
         return {"VOCAB": logits.shape[1], "STRIDE": logits.stride(0), "LANES": self._lanes}

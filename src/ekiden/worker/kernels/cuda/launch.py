@@ -14,14 +14,14 @@ class Gpu(NamedTuple):
 
     processors: int
     shared_bytes: int  # that one program can have
-    hopper: bool  # or later: has dependent launch and the tensor copy engine
+    hopper: bool  # has dependent launch, the tensor copy engine and matrix products by groups of warps
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
         if device.type != "cuda":  # Triton's interpreter
             return cls(processors=4, shared_bytes=227 * 1024, hopper=False)
         properties: Any = torch.cuda.get_device_properties(device)  # torch's stub lacks a field
-        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
+        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major == 9)
 
 
 class Launch:
@@ -34,20 +34,41 @@ class Launch:
         self.kernel[self.grid](*self.args, **self.options)
 
 
-def compile_together(launches: Iterable[Launch], threads: int) -> None:
-    variants = {(x.kernel, *map(type, x.args), *x.options.items()): x for x in launches}
+def _kind(argument: Any) -> object:
+    """What Triton compiles a variant for."""
+    return (argument.dtype, argument.data_ptr() % 16 == 0) if isinstance(argument, torch.Tensor) else type(argument)
+
+
+def load_together(launches: Iterable[Launch], threads: int) -> None:
+    """Compile in parallel, then run each kernel once, which loads it: nothing can be loaded during a capture."""
+    variants = {(x.kernel, *map(_kind, x.args), *x.options.items()): x for x in launches}
     with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
         for launch in variants.values():
             launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options)
+    for launch in variants.values():
+        launch()
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
-    """Let the next kernel start, and wait for the one before to end.
-
-    Until this call a kernel may read only weights and the step's description. Every program must make it, even one
-    with no work: the next kernel waits for this one alone.
-    """
+def release_next(EARLY: tl.constexpr) -> None:
+    """Let the next kernel start."""
     if EARLY:
         tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def await_previous(EARLY: tl.constexpr, busy: tl.tensor) -> None:
+    """Wait for the kernel before to end. Until then a kernel may read only weights and the step's description.
+
+    A program with no work leaves at once and frees its processor. The first one always waits, because the next kernel
+    waits for this one alone.
+    """
+    if EARLY:  # noqa: SIM102 (the outer test is made when compiling)
+        if busy | (tl.program_id(0) + tl.program_id(1) == 0):
+            tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr, busy: tl.tensor = True) -> None:
+    release_next(EARLY)
+    await_previous(EARLY, busy)

@@ -1,20 +1,39 @@
 """Cuts a step's attention into pieces of work for the kernels. The cut changes its speed, never its bits."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ekiden.worker.kernels.cuda.attention import KEY_TILE, PIECE_WORDS
-from ekiden.worker.kernels.ops import Batch, Ints
+from ekiden.worker.kernels.cuda.attention_steps import JOIN_WORDS, KEY_TILE, MEMBER_WORDS, PIECE_WORDS
+from ekiden.worker.kernels.ops import Batch, Ints, Setup
 
-_ROW, _TOKENS, _POSITION, _SLOT, _FIRST_TILE, _END_TILE, _PART = range(7)
-_NO_PIECES = np.zeros((0, PIECE_WORDS.value), np.int32)
+Array = NDArray[Any]
+
+_ROW, _TOKENS, _POSITION, _SLOT, _FIRST_TILE, _END_TILE, _MEMBERS = range(7)
+_NOTHING = np.zeros((0, 1), np.int32)
+# Bounds the memory for parts. Rows that would need more are left whole.
+_MAX_PARTS, _PARTS_PER_SEQUENCE = 16384, 64
+# A history is split only for a share of this many tiles, since every part is written and read again.
+_LEAST_SHARED_TILES = 4
+# The lengths of a first part. Each is a segment bound, and they are few, so that sequences agree on one to share.
+_LEAD_TILES = np.array([2, 4, 8, 16, 32])
 
 
-class Pieces(NamedTuple):
-    wide: Ints  # many tokens each, for prompts
-    narrow: Ints  # a few tokens each, or one segment of them
+class Width(NamedTuple):
+    """One of the two attention kernels."""
+
+    tokens: int  # in a piece
+    parallel: int  # pieces that keep the whole GPU busy
+    short: int  # tiles of a history that is never worth splitting
+
+
+class Work(NamedTuple):
+    """In the order in which the arrays lie in device memory."""
+
+    members: Ints
+    wide: Ints  # many tokens each: of a prompt, or of sequences that share their keys
+    narrow: Ints  # a few tokens each
     joins: Ints
 
 
@@ -32,51 +51,116 @@ def segment_bounds(positions: int) -> Ints:
 
 
 class Cutter:
-    def __init__(self, positions: int, narrow_tokens: int, wide_tokens: int, parallel: int) -> None:
-        """`parallel` pieces keep the whole GPU busy."""
-        self.bounds = segment_bounds(positions)
-        self.narrow_tokens, self.wide_tokens, self.parallel = narrow_tokens, wide_tokens, parallel
-        self.max_joins = parallel
-        self.max_parts = max(16 * parallel, len(self.bounds))
+    def __init__(self, setup: Setup, narrow: Width, wide: Width) -> None:
+        self.bounds = segment_bounds(setup.max_positions)
+        self.narrow, self.wide = narrow, wide
+        self.max_parts = min(_MAX_PARTS, _PARTS_PER_SEQUENCE * setup.max_sequences)
+        self.shared_parts = 0  # that were read together with another sequence's, and so cost no read
+        # A page stands for all the tokens up to its end, so sequences share a segment if they share its last page.
+        self._last_blocks = (self.bounds[1:] * KEY_TILE.value - 1) // setup.tokens_per_block
+        self._last_pages = np.full((setup.max_sequences, len(self._last_blocks)), -1, np.int32)
 
-    def cut(self, batch: Batch, use_wide: bool) -> Pieces:
-        first_rows, counts = batch.starts[:-1], batch.starts[1:] - batch.starts[:-1]
-        wide = _NO_PIECES
-        if use_wide and (is_wide := counts > self.narrow_tokens).any():
-            wide = _pieces(batch, first_rows[is_wide], counts[is_wide], self.wide_tokens)
-            first_rows, counts = first_rows[~is_wide], counts[~is_wide]
-        return Pieces(wide, *self._split_long(_pieces(batch, first_rows, counts, self.narrow_tokens)))
+    def note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
+        segments = self._last_blocks.searchsorted(blocks)
+        last = self._last_blocks[segments] == blocks
+        self._last_pages[slots[last], segments[last]] = pages[last]
 
-    def _split_long(self, pieces: Ints) -> tuple[Ints, Ints]:
-        """Give each segment its own piece where a whole history would keep the other processors waiting."""
-        tiles = pieces[:, _END_TILE]
-        fair_share = max(int(tiles.sum()) // self.parallel, int(self.bounds[1]))
-        segments = self.bounds.searchsorted(tiles[tiles > fair_share][: self.max_joins])
-        ends = segments.cumsum()
-        split = int(ends.searchsorted(self.max_parts, "right"))
-        if not split:
-            return pieces, _NO_PIECES
-        segments, first_parts = segments[:split], ends[:split] - segments[:split]
-        parts = pieces[:split].repeat(segments, axis=0)
-        parts[:, _PART] = np.arange(len(parts))
-        segment = parts[:, _PART] - first_parts.repeat(segments)
-        parts[:, _FIRST_TILE] = self.bounds[segment]
-        parts[:, _END_TILE] = np.minimum(parts[:, _END_TILE], self.bounds[segment + 1])
-        joins = pieces[:split, :4].copy()
-        joins[:, 2], joins[:, 3] = first_parts, segments
-        return np.concatenate([pieces[split:], parts[::-1]]), joins
+    def most_words(self, rows: int) -> int:
+        return int(rows * (PIECE_WORDS + JOIN_WORDS).value + self.max_parts * (PIECE_WORDS + MEMBER_WORDS).value)
+
+    def cut(self, batch: Batch) -> Work:
+        pieces, members, joins = _whole_histories(batch, self.wide.tokens), _NOTHING, _NOTHING
+        split = self._too_long(pieces) | self._worth_sharing(pieces)
+        if split.any():
+            first_segments, counts = self._parts_of(pieces[:, _END_TILE])
+            split &= (counts * pieces[:, _TOKENS] * split).cumsum() <= self.max_parts
+            parts, members, joins = self._split(pieces[split], first_segments[split], counts[split])
+            pieces = np.concatenate([pieces[~split], parts])
+        # Longest first, so that the GPU does not end on a long one.
+        pieces = pieces[(pieces[:, _FIRST_TILE] - pieces[:, _END_TILE]).argsort(kind="stable")]
+        is_wide = pieces[:, _TOKENS] > self.narrow.tokens
+        return Work(members, pieces[is_wide], pieces[~is_wide], joins)
+
+    def _too_long(self, pieces: Ints) -> Array:
+        """The histories that would keep the other processors waiting."""
+        tiles, is_wide = pieces[:, _END_TILE], pieces[:, _TOKENS] > self.narrow.tokens
+        wide_tiles = int(tiles @ is_wide)
+        wide_limit = max(2 * wide_tiles // self.wide.parallel, self.wide.short)
+        narrow_limit = max(2 * (int(tiles.sum()) - wide_tiles) // self.narrow.parallel, self.narrow.short)
+        return tiles > np.where(is_wide, wide_limit, narrow_limit)
+
+    def _worth_sharing(self, pieces: Ints) -> Array:
+        """The single tokens that have a quarter of their history or more in common with another."""
+        worth = np.zeros(len(pieces), bool)
+        if len(pieces) > 1:
+            segments = self.bounds.searchsorted(np.maximum(pieces[:, _END_TILE] // 4, _LEAST_SHARED_TILES)) - 1
+            pages = self._shareable_pages(pieces, np.minimum(segments, len(self.bounds) - 2))
+            known = pages >= 0
+            _, group, sizes = np.unique(pages[known], return_inverse=True, return_counts=True)
+            worth[known] = sizes[group] > 1
+        return worth
+
+    def _shareable_pages(self, pieces: Ints, segments: Array) -> Array:
+        """The last page of a segment of each piece, or -1 unless that lies wholly before the piece's one token."""
+        before = self.bounds[segments + 1] * KEY_TILE.value <= pieces[:, _POSITION]
+        return np.where(before & (pieces[:, _TOKENS] == 1), self._last_pages[pieces[:, _SLOT], segments], -1)
+
+    def _parts_of(self, tiles: Array) -> tuple[Array, Array]:
+        """The segment that ends the first part of each history, and its number of parts.
+
+        Merging starts from nothing, so the first part alone may hold several segments: up to an eighth of the history.
+        """
+        leads = _LEAD_TILES[_LEAD_TILES[1:].searchsorted(tiles // 8, "right")]
+        first_segments = self.bounds.searchsorted(leads) - 1
+        return first_segments, self.bounds.searchsorted(tiles) - first_segments
+
+    def _split(self, whole: Ints, first_segments: Array, counts: Array) -> tuple[Ints, Ints, Ints]:
+        """A piece for each part of these histories, with the members and the joins."""
+        tokens = whole[:, _TOKENS]
+        part_counts = counts.repeat(tokens)
+        end_parts = part_counts.cumsum()
+        rows = whole[:, _ROW].repeat(tokens) + _ranges(tokens)
+        joins = np.column_stack([rows, end_parts - part_counts, end_parts]).astype(np.int32)
+
+        owners, places = np.arange(len(whole)).repeat(counts), _ranges(counts)
+        pieces, segments = whole[owners], first_segments[owners] + places
+        pieces[:, _FIRST_TILE] = self.bounds[segments] * (places > 0)
+        pieces[:, _END_TILE] = np.minimum(pieces[:, _END_TILE], self.bounds[segments + 1])
+        # Parts with equal labels read the same keys, unless the label is negative.
+        labels = 2 * self._shareable_pages(pieces, segments) + (places > 0)
+        order = labels.argsort(kind="stable")
+        owners, places, labels, pieces = owners[order], places[order], labels[order], pieces[order]
+        sizes = pieces[:, _TOKENS]
+        members = joins[(tokens.cumsum() - tokens)[owners].repeat(sizes) + _ranges(sizes), :2]
+        members[:, 1] += places.repeat(sizes)
+
+        # Neighbours with equal labels become one piece. Its first member's position lies past all of its keys.
+        run_starts = np.flatnonzero((labels < 0) | (np.diff(labels, prepend=-1) != 0))
+        leaders = np.flatnonzero(_ranges(np.diff(run_starts, append=len(labels))) % self.wide.tokens == 0)
+        first_members = (sizes.cumsum() - sizes)[leaders]
+        self.shared_parts += len(pieces) - len(leaders)
+        pieces = pieces[leaders]
+        pieces[:, _TOKENS] = np.diff(first_members, append=len(members))
+        pieces[:, _MEMBERS] = first_members * MEMBER_WORDS.value
+        return pieces, members, joins
 
 
-def _pieces(batch: Batch, first_rows: Ints, counts: Ints, size: int) -> Ints:
-    """Runs of up to `size` tokens, longest history first, so that the GPU does not end on a long one."""
+def _ranges(counts: Array) -> Array:
+    """`range(count)` for each count, joined."""
+    joined: Array = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    return joined
+
+
+def _whole_histories(batch: Batch, size: int) -> Ints:
+    """A piece for each run of up to `size` tokens of a sequence."""
+    first_rows, counts = batch.starts[:-1], batch.starts[1:] - batch.starts[:-1]
     if counts.max(initial=0) > size:
         runs = -(-counts // size)
-        skipped: NDArray[np.int64] = (np.arange(runs.sum()) - (runs.cumsum() - runs).repeat(runs)) * size
+        skipped = _ranges(runs) * size
         first_rows, counts = first_rows.repeat(runs) + skipped, np.minimum(counts.repeat(runs) - skipped, size)
     pieces = np.zeros((len(counts), PIECE_WORDS.value), np.int32)
     positions = batch.positions[first_rows]
-    end_tiles = (positions + counts + (KEY_TILE.value - 1)) // KEY_TILE.value
     pieces[:, _ROW], pieces[:, _TOKENS], pieces[:, _POSITION] = first_rows, counts, positions
-    pieces[:, _SLOT], pieces[:, _END_TILE], pieces[:, _PART] = batch.slots[first_rows], end_tiles, -1
-    ordered: Ints = pieces[(-end_tiles).argsort(kind="stable")]
-    return ordered
+    pieces[:, _SLOT], pieces[:, _MEMBERS] = batch.slots[first_rows], -1
+    pieces[:, _END_TILE] = (positions + counts + (KEY_TILE.value - 1)) // KEY_TILE.value
+    return pieces

@@ -12,8 +12,9 @@ def embed(
     WIDTH: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    await_inputs(EARLY)
-    if row < tl.load(rows):
+    live = row < tl.load(rows)
+    await_inputs(EARLY, live)
+    if live:
         token = tl.load(tokens + row)
         if token < 0:
             token = tl.load(last_tokens + tl.load(slots + row))
@@ -30,7 +31,7 @@ def add_norm(
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     live, inside, at = row < tl.load(rows), column < WIDTH, row * WIDTH + column
     gain = tl.load(weight + column, inside & live).to(tl.float32)
-    await_inputs(EARLY)
+    await_inputs(EARLY, live)
     if live:
         x = tl.load(residual + at, inside, 0.0)
         if delta is not None:
@@ -56,7 +57,7 @@ def rope_write(
     page = tl.load(page_table + slot * TABLE_WIDTH + position // PAGE).to(tl.int64)
     cos = tl.load(rotations + position * DIM + pair, pair < HALF)
     sin = tl.load(rotations + position * DIM + HALF + pair, pair < HALF)
-    await_inputs(EARLY)
+    await_inputs(EARLY, live)
     if live:
         inside, is_query = (head < HEADS + 2 * KV_HEADS) & (pair < HALF), head < HEADS
         source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + pair

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from ekiden.worker.kernels import ops
 from ekiden.worker.kernels.cuda.launch import await_inputs
@@ -11,6 +12,15 @@ INF = tl.constexpr(float("inf"))
 NO_TOKEN = tl.constexpr(2**31 - 1)
 # A row's words: those of `ops.DRAW` (key, temperature, top_p, min_p, top_k), then its slot.
 DRAW_WORDS = tl.constexpr(7)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _log(x: tl.tensor) -> tl.tensor:
+    """One instruction, which the interpreter lacks. The exact logarithm would be most of the cost of sampling."""
+    if INTERPRETED:
+        return tl.log(x)
+    return libdevice.fast_logf(x)
 
 
 @triton.jit
@@ -25,8 +35,8 @@ def _noise(draw: tl.tensor, token: tl.tensor) -> tl.tensor:
     low, high = tl.load(draw).to(tl.uint32, bitcast=True), tl.load(draw + 1).to(tl.uint32, bitcast=True)
     bits = _mix(_mix(token.to(tl.uint32) ^ low) + high)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    exponential = tl.where(u < 1 / 32, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u / 5)))), -tl.log(1 - u))
-    return -tl.log(exponential)
+    exponential = tl.where(u < 1 / 32, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5))))), -_log(1 - u))
+    return -_log(exponential)
 
 
 @triton.jit

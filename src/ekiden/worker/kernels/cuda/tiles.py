@@ -1,31 +1,33 @@
 """Which tile a matrix product uses. The choice changes its speed, never its bits."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from triton import cdiv
 
+from ekiden.worker.kernels.cuda.hopper.matmul import STRIP
 from ekiden.worker.kernels.cuda.launch import Gpu
 
 
 class Tile(NamedTuple):
+    kernel: Literal["streaming", "preloading", "persistent"]
     rows: int
     outputs: int
     inputs: int
     stages: int
     warps: int = 4
-    persistent: bool = False
-    ahead: int = 512
 
 
-# Deep enough to fill a processor's shared memory. With dependent launch, programs that could share a processor
-# crowd onto those that the kernel before left first.
-_FEW_ROWS = Tile(16, 32, 256, 8)
+_FEW_ROWS = Tile("streaming", 16, 32, 256, 4)
+_MOST_PRELOADING_ROWS = 32
+_STAGE_WEIGHTS = 8192
+# By width. The narrow tiles leave room for a program of attention.
+_ONE_WAVE_STAGES = {16: 6, 32: 7, 64: 12}
 _MANY_ROWS = [
-    Tile(128, 256, 64, 4, 8, True),
-    Tile(128, 128, 64, 6, 8, True),
-    Tile(64, 128, 128, 4, 4, True),
-    Tile(64, 64, 128, 6, 4, True),
-    Tile(64, 32, 128, 8, 4, True),
+    Tile("persistent", 128, 256, 64, 4, 8),
+    Tile("persistent", 128, 128, 64, 6, 8),
+    Tile("persistent", 64, 128, 128, 4),
+    Tile("persistent", 64, 64, 128, 6),
+    Tile("persistent", 64, 32, 128, 8),
 ]
 # What loading a row of a tile's operand costs, counted in outputs computed, if nothing hides it and if all does.
 # Fitted on an H100.
@@ -34,13 +36,36 @@ _BARE_LOAD_COST, _HIDDEN_LOAD_COST = 64, 8
 
 def fit(gpu: Gpu, tile: Tile, input_bytes: int, output_bytes: float) -> Tile:
     """The tile with no more stages than fit in shared memory beside its result."""
-    room = gpu.shared_bytes - 1024 - int(tile.rows * tile.outputs * output_bytes) * tile.persistent
+    result_bytes = {"streaming": 0, "preloading": 4, "persistent": output_bytes}[tile.kernel]
+    room = gpu.shared_bytes - 1024 - int(tile.rows * tile.outputs * result_bytes)
     return tile._replace(stages=min(tile.stages, room // ((tile.rows + tile.outputs) * tile.inputs * input_bytes)))
 
 
-def choose_tile(gpu: Gpu, rows: int, outputs: int, input_bytes: int, output_bytes: float) -> Tile:
+def _preloading_tile(gpu: Gpu, rows: int, outputs: int, inputs: int) -> Tile:
+    """The stages take more than half of a processor's shared memory: with dependent launch, programs that could share
+    a processor crowd onto those that the kernel before left first."""
+
+    def waves(width: int) -> int:
+        return int(cdiv(outputs, width * gpu.processors))
+
+    if waves(64) > 1:
+        width = min((64, 32), key=lambda width: width * waves(width))
+    elif inputs > outputs:
+        # A long sum is slow to add in order, so it is spread over every processor.
+        width = next(width for width in (16, 32, 64) if waves(width) == 1)
+    else:
+        # A short one needs only half of them, and on the others the next kernels can start loading.
+        width = next((width for width in (64, 32) if cdiv(outputs, width) >= 0.45 * gpu.processors), 16)
+    depth = _STAGE_WEIGHTS // width
+    stages = _ONE_WAVE_STAGES[width] if waves(width) == 1 else _ONE_WAVE_STAGES[64]
+    return Tile("preloading", max(rows, 8), width, depth, min(stages, cdiv(inputs, depth) * waves(width)))
+
+
+def choose_tile(gpu: Gpu, rows: int, outputs: int, inputs: int, input_bytes: int, output_bytes: float) -> Tile:
     if input_bytes == 4:
-        return Tile(16, 64, 32, 3)
+        return Tile("streaming", 16, 64, 32, 3)
+    if gpu.hopper and rows <= _MOST_PRELOADING_ROWS and inputs % STRIP.value == 0:
+        return fit(gpu, _preloading_tile(gpu, rows, outputs, inputs), input_bytes, output_bytes)
     if rows <= _FEW_ROWS.rows:
         return fit(gpu, _FEW_ROWS, input_bytes, output_bytes)
 
@@ -57,10 +82,7 @@ class AttentionTile(NamedTuple):
     lines: int
     warps: int
     stages: int
-
-    @property
-    def options(self) -> dict[str, int]:
-        return {"LINES": self.lines, "num_warps": self.warps, "num_stages": self.stages}
+    specialized: bool = False  # for Hopper's own kernel
 
 
 def attention_tiles(gpu: Gpu, group: int, head_dim: int, element_bytes: int) -> tuple[AttentionTile, AttentionTile]:
@@ -68,7 +90,9 @@ def attention_tiles(gpu: Gpu, group: int, head_dim: int, element_bytes: int) -> 
     lines = max(16, 1 << (group - 1).bit_length())
     if element_bytes == 4 or head_dim > 128:
         return (AttentionTile(lines, 4, 1),) * 2
-    roomy = gpu.shared_bytes > 160 * 1024
-    return AttentionTile(lines, 4, 5), AttentionTile(max(lines, 128), 8, 5) if roomy else AttentionTile(
-        max(lines, 64), 4, 3
-    )
+    narrow = AttentionTile(lines, 4, 3)
+    if gpu.hopper and head_dim >= 64 and lines <= 128:
+        return narrow, AttentionTile(128, 4, 4, specialized=True)
+    if gpu.shared_bytes > 160 * 1024:
+        return narrow, AttentionTile(max(lines, 128), 8, 3)
+    return narrow, AttentionTile(max(lines, 64), 4, 2)

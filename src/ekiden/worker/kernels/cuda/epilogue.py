@@ -1,0 +1,23 @@
+"""From a tile of sums to a matrix product's results. Callers make the indices, which in Gluon need a layout."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def activate(sums: tl.tensor, bias: tl.tensor, output: tl.tensor, N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    if bias is not None:
+        sums += tl.load(bias + output, output < N).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
+        sums = gate * tl.sigmoid(gate) * up
+    return sums
+
+
+@triton.jit
+def store(
+    out: tl.tensor, values: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    inside = (row < rows)[:, None] & (column < WIDTH)[None, :]
+    tl.store(out + row.to(tl.int64)[:, None] * STRIDE + column[None, :], values.to(out.dtype.element_ty), inside)

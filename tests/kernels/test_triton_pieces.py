@@ -1,0 +1,65 @@
+"""However attention is cut up, each row reads each tile of its own history once, in parts that merge in order."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+pytest.importorskip("triton")
+
+import tests.support.backends  # noqa: F401 (decides on the interpreter before any kernel is defined)
+from ekiden.worker.kernels.cuda.pieces import Cutter, Width
+from ekiden.worker.kernels.ops import Batch, Setup
+
+POSITIONS = 20_000
+
+
+def random_step(rng, sequences, block):
+    """Sequences that follow one of two trunks for a while, and a page table that says so."""
+    ends = rng.integers(1, POSITIONS >> int(rng.integers(6)), sequences, endpoint=True)
+    counts = np.minimum(ends, np.where(rng.random(sequences) < 0.8, 1, rng.integers(1, 100, sequences)))
+    pages = np.arange((sequences + 2) * -(-POSITIONS // block)).reshape(sequences + 2, -1)
+    for slot, first in enumerate(ends - counts):
+        shared = int(first // block * rng.choice([0, 0.3, 1, 1]))
+        pages[slot, :shared] = pages[sequences + slot % 2, :shared]
+    positions = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, counts, strict=True)])
+    return Batch(positions, positions, np.arange(sequences).repeat(counts), np.append(0, counts.cumsum())), pages
+
+
+def reads_by_row(work, batch, pages, block):
+    reads, members = defaultdict(list), work.members.reshape(-1, 2).tolist()
+    for row, tokens, position, slot, first, end, at, _ in np.concatenate([work.wide, work.narrow]).tolist():
+        listed = members[at // 2 :][:tokens] if at >= 0 else [(row + index, -1) for index in range(tokens)]
+        for index, (row, part) in enumerate(listed):
+            sees, should_see = (min(last + 1, end * 64) for last in (position + index, batch.positions[row]))
+            blocks = slice(first * 64 // block, -(-sees // block))
+            assert sees == should_see
+            assert (pages[slot, blocks] == pages[batch.slots[row], blocks]).all()
+            reads[row].append((part, first, end))
+    return reads
+
+
+@pytest.mark.parametrize("block", [16, 128])
+def test_random_steps(block):
+    rng, shared = np.random.default_rng(block), 0
+    for sequences in [1, 2, 3, 9, 40, 150] * 6:
+        setup = Setup(None, None, None, 1, block, 8192, sequences, POSITIONS)
+        cutter = Cutter(setup, Width(4, 32, 4), Width(32, 16, 8))
+        batch, pages = random_step(rng, sequences, block)
+        cutter.note_pages(*np.indices(pages[:sequences].shape).reshape(2, -1), pages[:sequences].ravel())
+        work = cutter.cut(batch)
+        shared += cutter.shared_parts
+        assert sum(array.size for array in work) <= cutter.most_words(len(batch.tokens))
+        assert work.wide[:, 1].max(initial=0) <= 32 and work.narrow[:, 1].max(initial=0) <= 4
+        reads, joins = reads_by_row(work, batch, pages, block), {row: range(*parts) for row, *parts in work.joins}
+        used = [part for parts in joins.values() for part in parts]
+        assert len(set(used)) == len(used) and max(used, default=0) < cutter.max_parts
+        for row, position in enumerate(batch.positions):
+            parts, firsts, ends = zip(*sorted(reads[row]), strict=True)
+            assert list(parts) == list(joins.get(row, [-1]))
+            assert firsts == (0, *ends[:-1]) and ends[-1] * 64 > position
+            later = np.array(firsts[1:], int)
+            assert later.tolist() == [
+                bound for bound in cutter.bounds if later.min(initial=ends[-1]) <= bound < ends[-1]
+            ]
+    assert shared > 0
