@@ -3,22 +3,31 @@
     PYTHONPATH=src python benchmarks/gpu.py [ROW ...]
 
 Rows on one model share one start of the engine. Each figure is that of the median run.
+G9 and G10 start `ekiden serve` on a loopback port.
 """
 
 import argparse
 import json
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import msgspec
+import servers
+import uvloop
+from tokenizers import Tokenizer, decoders, models
 
 from ekiden.core.errors import EkidenError
-from ekiden.tools.bench.report import Report
+from ekiden.tools.bench.report import Report, summarize
 from ekiden.tools.bench.roofline import Ceilings
 from ekiden.tools.bench.run import bench_model
-from ekiden.tools.bench.workload import Workload
+from ekiden.tools.bench.workload import Workload, measure
 
 
 def llama3(hidden: int, mlp: int, layers: int, rope_factor: float, tied: bool) -> dict[str, Any]:
@@ -57,6 +66,8 @@ ROWS = {
     "G2": Row("Llama-3.2-1B", Workload(input_len=32, output_len=128, requests=4, concurrency=1)),
     "G7": Row("Llama-3.1-8B", Workload(input_len=128, output_len=128, requests=2048, concurrency=2048)),
     "G8": Row("Llama-3.1-8B", Workload(64, 256, requests=256, concurrency=256, prefix_len=8192, prefixes=4)),
+    "G9": Row("Llama-3.2-1B", Workload(input_len=128, output_len=512, requests=512, concurrency=512)),
+    "G10": Row("Llama-3.1-8B", Workload(input_len=1, output_len=1, requests=1, concurrency=1)),
     "smoke": Row("tiny", Workload(input_len=16, output_len=16, requests=8, concurrency=8)),
 }
 DEFAULT_ROWS = ["G1", "G2", "G7"]
@@ -76,16 +87,60 @@ def describe(reports: list[Report]) -> str:
     return f"{work.streams} x {work.prompt_len} / {work.output_len}: {figure} (runs of {runs} s)"
 
 
-def run_model(model: str, rows: list[str], arguments: argparse.Namespace) -> dict[str, list[Report]]:
-    options = {"device": "cuda", "load_format": "dummy", **arguments.options}
-    runs = [(ROWS[row].workload, seed) for row in rows for seed in range(arguments.repeats)]
+@contextmanager
+def model_folder(model: str) -> Iterator[str]:
+    """With a tokenizer of the model's size, so that the front pays for turning tokens into text."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIGS[model]))
-        worker, reports = bench_model(folder, options, runs, arguments.ceilings and Ceilings(*arguments.ceilings))
-    print(f"{model}, {worker.dtype}, {worker.device_name} ({reports[0].limit.ceilings})")
-    results = {row: [report for report in reports if report.workload == ROWS[row].workload] for row in rows}
-    for row in rows:
-        print(f"  {row}  {describe(results[row])}", flush=True)
+        tokenizer = Tokenizer(models.BPE({f"Ġw{token}": token for token in range(CONFIGS[model]["vocab_size"])}, []))
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.save(f"{folder}/tokenizer.json")
+        yield folder
+
+
+def serve_command(folder: str, cache: str | None, port: int, _: Workload) -> list[object]:
+    environment = ["/usr/bin/env", f"TRITON_CACHE_DIR={cache}"] if cache else []
+    flags = ["--config", f"{folder}/options.yaml", "--served_model_name", servers.MODEL, "--port", port]
+    return [*environment, sys.executable, "-m", "ekiden", "serve", folder, *flags]
+
+
+async def time_starts(folder: str, repeats: int) -> None:
+    seconds = []
+    with tempfile.TemporaryDirectory() as cache:
+        servers.COMMANDS["gpu"] = partial(serve_command, folder, cache)
+        for _ in range(1 + repeats):
+            launched = time.perf_counter()
+            async with servers.serving("gpu", ROWS["G10"].workload):
+                seconds.append(time.perf_counter() - launched)
+    print(f"  G10  launch to first token: {median(seconds[1:]):.1f} s; {seconds[0]:.1f} s with an empty kernel cache")
+
+
+async def time_http(folder: str, vocab_size: int, direct: list[Report]) -> None:
+    workload, rates = direct[0].workload, []
+    servers.COMMANDS["gpu"] = partial(serve_command, folder, None)
+    async with servers.serving("gpu", workload) as (server, _):
+        for seed in range(len(direct)):
+            timings = await measure(partial(server.complete, servers.MODEL), workload, vocab_size, seed)
+            rates.append(summarize(workload, seed, timings, None).output_tokens_per_s)
+    ratio = median(rates) / median(report.output_tokens_per_s for report in direct)
+    print(f"  G9  the same over HTTP: {median(rates):,.0f} tok/s, {ratio:.2f} times that")
+
+
+def run_model(model: str, rows: list[str], arguments: argparse.Namespace) -> dict[str, list[Report]]:
+    options = {"device": "cuda", "load_format": "dummy", **arguments.options}
+    results: dict[str, list[Report]] = {row: [] for row in rows if row != "G10"}
+    with model_folder(model) as folder:
+        Path(folder, "options.yaml").write_text(json.dumps(options))
+        if runs := [(ROWS[row].workload, seed) for row in results for seed in range(arguments.repeats)]:
+            worker, reports = bench_model(folder, options, runs, arguments.ceilings and Ceilings(*arguments.ceilings))
+            print(f"{model}, {worker.dtype}, {worker.device_name} ({reports[0].limit.ceilings})")
+            for row in results:
+                results[row] = [report for report in reports if report.workload == ROWS[row].workload]
+                print(f"  {row}  {describe(results[row])}", flush=True)
+        if "G9" in rows:
+            uvloop.run(time_http(folder, CONFIGS[model]["vocab_size"], results["G9"]))
+        if "G10" in rows:
+            uvloop.run(time_starts(folder, arguments.repeats))
     return results
 
 
