@@ -110,6 +110,13 @@ def test_a_peer_cannot_break_the_recorder(root):
         assert [one["kind"] for one in processes()[0]["transfers"]] == ["miss"]
 
 
+def test_the_first_cause_of_an_end_stands(root):
+    with recording() as recorder:
+        recorder.end("it failed")
+        recorder.end("it was dismissed")
+    assert [(one["ending"], one["stacks"]) for one in processes()] == [("it failed", "")]
+
+
 def test_records_are_private(root):
     path = ended_record()
     assert [one.stat().st_mode & 0o077 for one in (path, path.parent, root)] == [0, 0, 0]

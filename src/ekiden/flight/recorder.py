@@ -27,6 +27,7 @@ class Recorder:
         )
         self._slots, self._numbers = slots, count(1)
         self._ring = mmap.mmap(-1, HEADER_BYTES + slots * EVENT.size)
+        self._ended = False
         self.path: Path | None = None
         # Positioned at the record's ending, for writers that cannot run Python.
         self.ending_fd: int | None = None
@@ -57,6 +58,10 @@ class Recorder:
         EVENT.pack_into(self._ring, offset, number, time.monotonic_ns(), kind, step, a, b, c, d, name.encode(), number)
 
     def end(self, how: str, stacks: str = "") -> None:
+        """The first cause stands: a worker that fails is then also dismissed."""
+        if self._ended:
+            return
+        self._ended = True
         self.note(Kind.ENDED)
         if self.ending_fd is not None:
             with suppress(OSError):

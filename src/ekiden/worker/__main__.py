@@ -58,6 +58,7 @@ def serve(launched: Future[Launch], reports_fd: int, recorder: WorkerRecorder) -
 
     recorder.stage("launch")
     launch = launched.result()
+    recorder.stage("back end")
     logging.basicConfig(format="%(levelname)s: %(message)s")
     logging.getLogger("ekiden").setLevel(launch.log_level)
     try:
