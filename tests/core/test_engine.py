@@ -28,7 +28,7 @@ class FakeWorker:
 
     def step(self, send_updates):
         if plan := self.engine.schedule(0.0):
-            assert len(plan.tokens) <= self.options.max_num_tokens
+            assert len(plan.tokens) <= self.options.step_tokens(on_cpu=False)
             self.queued.append(plan)
         audit_pages(self.engine)
         while len(self.queued) > (bool(plan) and not self.options.disable_overlap_scheduler):
@@ -216,3 +216,33 @@ def test_clients_with_the_same_request_id_are_independent():
     driver.engine.drop_client(b"other", 0.0)
     driver.drain()
     assert driver.outputs[id_].tokens == serial_run(submit)[0]
+
+
+def test_a_long_prompt_leaves_a_token_for_streams_of_a_lower_rank():
+    driver = fake(max_num_tokens=20)
+    stream = driver.submit(request([1], priority=0, max_tokens=100))
+    for _ in range(3):
+        driver.step()
+    driver.submit(request(tokens(0, 600), priority=1, max_tokens=1))
+    for _ in range(20):
+        driver.step()
+    assert len(driver.outputs[stream].tokens) == 22
+
+
+def test_no_one_waits_for_a_prefix_that_a_lower_priority_is_computing():
+    driver = fake(pages=200, max_num_tokens=20)
+    driver.submit(request(tokens(0, 100), priority=0, max_tokens=1))
+    driver.step()
+    driver.submit(request(tokens(1, 2000), max_tokens=1))
+    urgent = driver.submit(request([*tokens(0, 100), 1], priority=1, max_tokens=1))
+    for _ in range(8):
+        driver.step()
+    assert driver.outputs[urgent].reason == "length"
+
+
+def test_with_chunking_off_the_uncached_part_of_a_prompt_runs_in_one_step():
+    driver = fake(max_num_tokens=64, enable_chunked_prefill=False)
+    driver.run([request(tokens(0, 64), max_tokens=1)])
+    plans = driver.watch_plans()
+    driver.run([request(prompt, max_tokens=2) for prompt in (tokens(1, 40), tokens(0, 64), tokens(2, 40))])
+    assert [plan.counts for plan in plans] == [[40, 1], [1, 1, 40], [1]]

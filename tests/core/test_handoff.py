@@ -11,6 +11,7 @@ from ekiden.core.handoff import messages as handoff
 from ekiden.core.handoff.fetcher import AVOID_SEC, STOP_SEC
 from ekiden.core.intake import Limits
 from ekiden.core.messages import Cancel, FetchOrder, Peer, PeerLost
+from ekiden.core.plan import StepResult
 from tests.support.audit import audit_pages
 from tests.support.driver import CLIENT, Driver, random_tokens, request
 from tests.support.fake_model import VOCAB_SIZE, FakeRunner, serial_run
@@ -65,6 +66,10 @@ class Pair:
                     self.sides[1].runner.pages[target] = list(self.sides[0].runner.pages[source])
                 for rank in range(2):
                     self.reader.engine.fetcher.on_read_ended(ticket, rank, rank != failing_rank, now)
+
+    def deliver_all(self):
+        while self.pending:
+            self.deliver(self.pending.popleft())
 
     def run(self, until=lambda action: False, deliver=None):
         """To the end, or until the next action is one that `until` picks."""
@@ -159,8 +164,7 @@ def test_a_lost_message_is_a_miss_and_the_silent_peer_is_avoided_for_a_while(sta
     pair.pending.popleft()
     for _ in range(10):
         pair.step()
-        while pair.pending:
-            pair.deliver(pair.pending.popleft())
+        pair.deliver_all()
     pair.wait(TIMEOUT_SEC + 1)
     pair.step([pair.reader])
     pair.run()
@@ -230,8 +234,7 @@ def test_an_ask_outlasts_the_timeout_in_a_live_owners_queue():
     while not pair.reader.stats.fetched_tokens:
         pair.wait(TIMEOUT_SEC / 10)
         pair.step()
-        while pair.pending:
-            pair.deliver(pair.pending.popleft())
+        pair.deliver_all()
         assert not pair.reader.stats.missed_fetches
     assert pair.sides[1].now > 5 * TIMEOUT_SEC
     pair.run()
@@ -243,8 +246,7 @@ def test_a_frozen_reader_pins_only_part_of_the_pool_and_only_until_it_is_given_u
     for seed in range(5):
         pair.submit(random_tokens(seed, 100, VOCAB_SIZE))
     pair.step([pair.reader])
-    while pair.pending:
-        pair.deliver(pair.pending.popleft())
+    pair.deliver_all()
     for _ in range(20):
         pair.step([pair.owner])
     assert (pair.owner.stats.pages_held, pair.owner.stats.waiting) == (12, 3)
@@ -271,3 +273,97 @@ def test_pages_of_a_copy_that_will_not_stop_are_quarantined_and_the_request_goes
     assert any(isinstance(action, handoff.Exit) for action in pair.pending)
     pair.deliver(stuck)
     assert pair.reader.stats.pages_held == 0
+
+
+def test_small_leases_do_not_starve_a_large_one():
+    pair = Pair(reader={"pages": 400, "max_batch_size": 64})
+    for seed in range(60):
+        pair.submit(random_tokens(seed, 4 * BLOCK + 1, VOCAB_SIZE), max_tokens=1)
+        if seed == 2:
+            large, _ = pair.submit(random_tokens("large", 28 * BLOCK + 1, VOCAB_SIZE), max_tokens=1)
+        pair.step()
+        pair.deliver_all()
+    assert pair.reader.outputs[large].reason == "length"
+    assert pair.reader.stats.missed_fetches == 0
+
+
+def test_a_frozen_reader_leaves_the_owner_a_slot_and_loses_all_its_leases_at_once():
+    pair = Pair({"max_batch_size": 4, "pages": 400}, {"max_batch_size": 20, "pages": 400})
+    for seed in range(20):
+        pair.submit(random_tokens(seed, BLOCK + 1, VOCAB_SIZE))
+    pair.step([pair.reader])
+    pair.deliver_all()
+    local = pair.owner.submit(request([1], max_tokens=2))
+    for _ in range(5):
+        pair.step([pair.owner])
+    assert pair.owner.outputs[local].reason == "length"
+    pair.wait(TIMEOUT_SEC + 1)
+    pair.step([pair.owner])
+    assert pair.owner.engine.idle
+
+
+def test_what_the_owner_computed_before_the_reader_was_preempted_is_not_reuse():
+    pair = Pair(reader={"max_batch_size": 1})
+    submitted = pair.submit()
+    pair.run(until=carries(handoff.Release))
+    pair.reader.submit(request([1], priority=1, max_tokens=1))
+    pair.step()
+    pair.run()
+    assert (pair.reader.stats.preemptions, pair.owner.stats.reused_tokens) == (1, 96)
+    assert pair.assert_plain(*submitted).cached_tokens == 0
+
+
+def test_a_request_that_shares_little_of_a_fetch_does_not_wait_for_it():
+    pair = Pair()
+    pair.submit()
+    short = pair.reader.submit(request([*PROMPT[:BLOCK], 1, 2], max_tokens=1))
+    pair.step([pair.reader])
+    assert pair.reader.outputs[short].reason == "length"
+
+
+def test_a_lease_does_not_wait_for_the_owners_own_fetch_of_the_same_blocks():
+    pair = Pair()
+    own = request(PROMPT, max_tokens=1)
+    own.fetch = FetchOrder(Peer("a third worker, which never answers", ""))
+    pair.owner.submit(own)
+    pair.owner.step()
+    pair.owner.engine.take_actions()
+    submitted = pair.submit()
+    for _ in range(12):
+        pair.step()
+        pair.deliver_all()
+    pair.assert_plain(*submitted)
+    assert pair.reader.stats.fetched_tokens == 96
+
+
+@pytest.mark.parametrize(("owner", "wait_sec"), [("busy", 0.6), ("silent", 2.1)])
+def test_a_fetch_that_only_saves_work_does_not_wait_long(owner, wait_sec):
+    pair = Pair({"max_batch_size": 1})
+    pair.owner.submit(request([1], max_tokens=600))
+    pair.step()
+    submitted = pair.submit(order={"max_tokens": 48})
+    for pause_sec in (0, wait_sec, *[0] * 7):
+        pair.wait(pause_sec)
+        pair.step()
+        if owner == "busy":
+            pair.deliver_all()
+    pair.assert_plain(*submitted)
+
+
+def test_an_owner_offers_nothing_of_a_step_that_gave_nan(monkeypatch):
+    pair = Pair()
+    monkeypatch.setattr(pair.sides[0].runner, "run", lambda plan: StepResult([-1] * len(plan.slots)))
+    submitted = pair.submit()
+    pair.run()
+    pair.assert_plain(*submitted)
+    assert (pair.sent(handoff.Offer), pair.owner.engine.cache.pool.published) == ([], {})
+
+
+def test_a_worker_exits_when_too_much_of_its_pool_is_quarantined():
+    pair = Pair(reader={"pages": 20})
+    pair.submit()
+    pair.run(until=carries(handoff.StartRead))
+    pair.reader.engine.receive(CLIENT, PeerLost("owner"), 0.0)
+    pair.wait(STOP_SEC + 1)
+    pair.step()
+    assert any(isinstance(action, handoff.Exit) for action in pair.pending)

@@ -27,7 +27,7 @@ def logits_before():
 
 def test_penalties_and_bias(driver, logits_before):
     # The bias makes tokens repeat, so that the penalties decide.
-    bias = {token: 4.0 for token in PROMPT[:3]} | {7: 5.0, 8: 4.5}
+    bias = dict.fromkeys(PROMPT[:3], 4.0) | {7: 5.0, 8: 4.5}
     penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.7, "frequency_penalty": 0.25}
     [output] = driver.run([request(PROMPT, max_tokens=60, logit_bias=tuple(bias.items()), logprobs=0, **penalties)])
     assert max(Counter(output.tokens).values()) >= 4

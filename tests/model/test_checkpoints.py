@@ -60,6 +60,7 @@ SCALING = {key: value for key, value in LLAMA3_ROPE.items() if key not in ("rope
         {"rope_theta": 50000, "rope_scaling": {"type": "llama3", **SCALING}},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
         {"rope_theta": 1e6},
+        {"rope_parameters": LLAMA3_ROPE, "original_max_position_embeddings": 64},
         {},
     ],
 )
@@ -86,6 +87,9 @@ def test_rope_per_layer_type(copy_of):
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor"),
         ({"architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization 'awq'"),
+        ({"model_type": "granite"}, "model type 'granite'"),
+        ({"is_causal": False}, "is_causal"),
+        ({"rope_parameters": {"rope_theta": 0}}, "> 0"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "'sliding_attention'"),
         ({"layer_types": None, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding"),
@@ -103,12 +107,15 @@ def test_configs_that_would_give_wrong_results_are_refused(copy_of, changes, mes
     assert_refused(folder, message)
 
 
-@pytest.mark.parametrize("head", ["absent", "equal", "different"])
+@pytest.mark.parametrize("head", ["absent", "equal", "different", "alone"])
 def test_tied_embeddings(copy_of, head):
     def store_head(tensors):
         assert "lm_head.weight" not in tensors
         table = tensors["model.embed_tokens.weight"]
-        tensors |= {"absent": {}, "equal": {"lm_head.weight": table}, "different": {"lm_head.weight": -table}}[head]
+        if head != "absent":
+            tensors["lm_head.weight"] = -table if head == "different" else table
+        if head == "alone":
+            del tensors["model.embed_tokens.weight"]
 
     folder = copy_of("Qwen2")
     edit_tensors(folder / "model.safetensors", store_head)

@@ -107,7 +107,7 @@ def rule_7_no_ask_is_refused(real, self):
 @replaces(Scheduler, "add")
 def rule_7_asks_queue_with_local_requests(real, self, sequence):
     sequence.state = State.WAITING
-    heappush(self._waiting, (True, sequence.order, sequence))
+    heappush(self._waiting, (sequence.order[0], True, sequence.order[1], sequence))
 
 
 @replaces(Lender, "_revoke")

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from ekiden.core.config import LACKING, NOT_NEEDED, Options, _known_keys, parse_options
+from ekiden.core.config import LACKING, NOT_NEEDED, Options, known_keys, parse_options
 from ekiden.core.errors import StartupError, suggest
 from ekiden.core.messages import Role
 
@@ -63,6 +63,10 @@ class FrontOptions(Struct, frozen=True, kw_only=True):
     conditional_disagg_config: ConditionalDisaggConfig = ConditionalDisaggConfig()
     inactive_timeout_sec: Seconds = 10.0  # a worker that is silent for this long is given up
     rejoin_timeout_sec: Seconds = 60.0  # how long a request waits while no live worker can take it
+    # Of the HTTP server alone.
+    max_pending_requests: Annotated[int, Meta(ge=1)] = 32768  # running or queued
+    drain_timeout_sec: Annotated[float, Meta(ge=0, le=86400)] = 60.0
+    allowed_hosts: tuple[str, ...] = ()  # the names that a reverse proxy passes on
 
     def routing(self, context: Router | None = None, generation: Router | None = None) -> Routing:
         given = (context or self.router, generation or self.router)
@@ -231,6 +235,6 @@ def _split_keys(
 
 def _parse_section(values: Mapping[str, Any], shape: type[S], prefix: str = "") -> S:
     try:
-        return msgspec.convert(_known_keys(values, shape, prefix), shape)
+        return msgspec.convert(known_keys(values, shape, prefix), shape)
     except msgspec.ValidationError as error:
         raise StartupError(f"invalid option: {error}".replace("`$.", f"`{prefix}")) from None

@@ -40,13 +40,17 @@ class Options(Struct, frozen=True, kw_only=True):
     load_format: Literal["auto", "dummy"] = "auto"
     cpu_threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     max_batch_size: Annotated[int, Meta(ge=1, le=2**15)] = 2048
-    max_num_tokens: Annotated[int, Meta(ge=1, le=2**18)] = 8192
+    max_num_tokens: Annotated[int, Meta(ge=1, le=2**18)] | None = None
     max_seq_len: Annotated[int, Meta(ge=2, le=2**31 - 1)] | None = None
     enable_chunked_prefill: bool = True
     disable_overlap_scheduler: bool = False
     watchdog_timeout_sec: Annotated[float, Meta(ge=0.1, le=10**7)] = 60.0
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
+
+    def step_tokens(self, on_cpu: bool) -> int:
+        """A CPU is at full speed with a few hundred rows, and more would only make streams and cancellations wait."""
+        return self.max_num_tokens or (512 if on_cpu and self.enable_chunked_prefill else 8192)
 
 
 # TensorRT-LLM's keys that tune internals which Ekiden does not have.
@@ -96,12 +100,12 @@ LACKING: dict[str, tuple[str, tuple[object, ...]]] = {
 def parse_options(values: Mapping[str, Any]) -> Options:
     """Check options as a user gave them. A key set to None takes its default."""
     try:
-        return msgspec.convert(_known_keys(values, Options, ""), Options)
+        return msgspec.convert(known_keys(values, Options, ""), Options)
     except msgspec.ValidationError as error:
         raise StartupError(f"invalid option: {error}".replace("`$.", "`")) from None
 
 
-def _known_keys(values: Mapping[str, Any], section: type[Struct], prefix: str) -> dict[str, Any]:
+def known_keys(values: Mapping[str, Any], section: type[Struct], prefix: str) -> dict[str, Any]:
     fields = {field.name: field.default for field in msgspec.structs.fields(section)}
     known = {}
     for key, value in values.items():
@@ -118,5 +122,5 @@ def _known_keys(values: Mapping[str, Any], section: type[Struct], prefix: str) -
             # A struct's constructor checks nothing, so one that the user built is checked like a mapping.
             given = msgspec.structs.asdict(value) if isinstance(value, Struct) else value
             nested = isinstance(fields[key], Struct) and isinstance(given, Mapping)
-            known[key] = _known_keys(given, type(fields[key]), f"{path}.") if nested else given
+            known[key] = known_keys(given, type(fields[key]), f"{path}.") if nested else given
     return known

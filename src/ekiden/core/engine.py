@@ -79,7 +79,7 @@ class Engine:
                 self._end(client, message.id, now_sec)
             case PeerLost(peer_id):
                 self.fetcher.on_peer_lost(peer_id, now_sec)
-                self.lender.drop(lambda lease: lease.ask.fetch[0] == peer_id, now_sec)
+                self.lender.drop(lambda lease: lease.ask.fetch[0] == peer_id, "the reader was given up", now_sec)
             case Ask() if self._has_peers:
                 self.lender.on_ask(client, message, now_sec)
             case Release():
@@ -96,7 +96,7 @@ class Engine:
     def drop_client(self, client: bytes, now_sec: float) -> None:
         for key in [key for key in self._sequences if key[0] == client]:
             self._end(*key, now_sec)
-        self.lender.drop(lambda lease: lease.sequence.client == client, now_sec)
+        self.lender.drop(lambda lease: lease.sequence.client == client, "the reader has gone", now_sec)
 
     def tick(self, now_sec: float) -> None:
         """Check the deadlines. Call it after the messages that have arrived, or a long step would look like silence."""

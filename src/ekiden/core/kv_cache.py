@@ -19,7 +19,6 @@ class Claim(NamedTuple):
     hits: list[int]  # published pages that start it
     fresh: int  # pages to allocate
     cost: int  # by how much the pool's available pages would fall
-    premature: bool  # its next block is being computed for another sequence, and will soon be a hit
 
 
 class KvCache:
@@ -43,21 +42,23 @@ class KvCache:
         stored, removed = (self._keys(block for block in changes if changes[block] is kept) for kept in (True, False))
         return CacheChanges(self._version, stored, removed)
 
-    def claim(self, sequence: Sequence) -> Claim:
-        hits, premature = [], False
+    def claim(self, sequence: Sequence) -> Claim | None:
+        """None if the sequence does better to wait: another is computing its next block."""
+        if sequence.awaited_block is not None and self._worth_waiting(sequence, sequence.awaited_block):
+            return None
+        hits, sequence.awaited_block = [], None
         for index in range(self._reusable(sequence) // self.block_size):
-            block = self._whole_block(sequence, index)
-            page = self.pool.find(block)
-            if page is None:
-                # A lease never waits for a fetch, which might be waiting for the lease's reader.
-                leader = self._computing.get(block)
-                premature = leader is not None and not (sequence.lent_for and leader.filled_by)
+            if (page := self.pool.find(self._whole_block(sequence, index))) is not None:
+                hits.append(page)
+            elif self._worth_waiting(sequence, index):
+                sequence.awaited_block = index
+                return None
+            else:
                 break
-            hits.append(page)
         known = sequence.goal
         room = max(known, min(sequence.max_len - 1, known + OUTPUT_RESERVE_BLOCKS * self.block_size))
         fresh = -(-room // self.block_size) - len(hits)
-        return Claim(hits, fresh, fresh + sum(not self.pool.holders[page] for page in hits), premature)
+        return Claim(hits, fresh, fresh + sum(not self.pool.holders[page] for page in hits))
 
     def attach(self, sequence: Sequence, claim: Claim) -> None:
         """Give a sequence its pages, and move its counters past the whole blocks that they already hold."""
@@ -115,17 +116,29 @@ class KvCache:
         for block in sequence.blocks[sequence.published :]:
             if self._computing.get(block) is sequence:
                 del self._computing[block]
-        keep = self._config.enable_block_reuse and not sequence.poisoned
-        blocks = sequence.blocks[: sequence.published] if keep else []
-        if keep and self._config.enable_partial_reuse and sequence.cacheable % self.block_size:
-            blocks.append(self._block(sequence, sequence.published, sequence.cacheable))
+        keep_tail = self._config.enable_block_reuse and self._config.enable_partial_reuse and not sequence.poisoned
+        if keep_tail and sequence.cacheable % self.block_size:
+            tail = self._block(sequence, sequence.published, sequence.cacheable)
+            self.pool.publish(sequence.pages[sequence.published], tail)
         # Last page first, so that eviction eats a history from its end.
         for index, page in reversed(list(enumerate(sequence.pages))):
-            if index < len(blocks):
-                self.pool.publish(page, blocks[index])
             self.pool.release(page)
+            if index < sequence.published:
+                self.pool.touch(sequence.blocks[index])  # another page may be the one that was published for it
         sequence.pages = []
         sequence.computed = sequence.scheduled = sequence.published = 0
+
+    def _worth_waiting(self, sequence: Sequence, index: int) -> bool:
+        leader = self._computing.get(sequence.blocks[index])
+        if leader is None or leader.order[0] > sequence.order[0]:  # a lower priority may get no turn
+            return False
+        if leader.filled_by is None:
+            return True
+        # A lease never waits for a fetch, which might be waiting for the lease's reader. Others do if they share most
+        # of it, as a fetch publishes nothing before its end.
+        middle = (index + len(leader.blocks)) // 2
+        shares_most = middle < len(sequence.tokens) // self.block_size
+        return not sequence.lent_for and shares_most and self._whole_block(sequence, middle) == leader.blocks[middle]
 
     def _keys(self, blocks: Iterable[Block]) -> list[int]:
         return [short_key(block.digest()) for block in blocks if len(block.tokens) == self.block_size * TOKEN_BYTES]

@@ -97,12 +97,15 @@ class PagePool:
         else:
             self._free.append(page)
 
+    def touch(self, block: Block) -> None:
+        """Count the block as just used."""
+        if (page := self.published.get(block)) is not None and page in self._idle:
+            self._idle.move_to_end(page)
+
     def publish(self, page: int, block: Block) -> None:
-        """Offer a held page for reuse. If another has the same block, that one counts as just used instead."""
-        first = self.published.setdefault(block, page)
-        if first in self._idle:
-            self._idle.move_to_end(first)
-        elif first not in self._blocks:
+        """Offer a held page for reuse, unless another has the same block."""
+        if block not in self.published:
+            self.published[block] = page
             self._blocks[page] = block
             insort(self._children.setdefault(block.parent, []), block.tokens)
             self._note(block, True)

@@ -4,7 +4,7 @@ There are no prefill and decode phases. A step spends its token budget, best seq
 tokens that a sequence has and the tokens whose KV it has. Under pressure the worst sequence is preempted.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
@@ -17,7 +17,7 @@ from ekiden.core.messages import Stats
 from ekiden.core.plan import PENDING_TOKEN, Admission, Plan, PromptScoring
 from ekiden.core.sequence import Sequence, State
 
-# A reader that holds this much of the pool waits for more, so that a frozen one cannot pin it all.
+# A reader that holds this much of the pages or the slots waits for more, so that a frozen one cannot pin them all.
 MAX_SHARE_PER_READER = 0.75
 
 _ORDER = attrgetter("order")
@@ -41,6 +41,7 @@ class Step:
     plan: Plan = field(default_factory=Plan)
     sequences: list[Sequence] = field(default_factory=list)  # by entry of the plan
     short_of_pages: bool = False
+    capped_readers: set[str] = field(default_factory=set)
 
 
 class Scheduler:
@@ -48,15 +49,19 @@ class Scheduler:
         self.cache, self.slots = cache, options.max_batch_size
         self.running: list[Sequence] = []  # best first
         self._options, self._stats, self._observer = options, stats, observer
-        self._waiting: list[tuple[bool, tuple[float, int], Sequence]] = []  # a heap; ended ones leave as they surface
+        self._step_tokens = options.step_tokens(on_cpu=False)
+        self._waiting: list[tuple[float, bool, int, Sequence]] = []  # a heap; ended ones leave as they surface
         self._leaving: dict[Sequence, int] = {}  # stopped but in flight, and the pages that each will free
         self._free_slots = list(reversed(range(self.slots)))
         self._lent_pages: Counter[str] = Counter()  # by reader
+        self._lent_slots: Counter[str] = Counter()
 
     def add(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
-        # Leases first: a local request ahead of one could be waiting for memory that only that lease can unblock.
-        heappush(self._waiting, (sequence.lent_for is None, sequence.order, sequence))
+        # Leases go first: a local request ahead of one could be waiting for memory that only that lease can unblock.
+        # One of a higher priority may pass, since it can preempt the fetch that the lease would unblock.
+        urgency, arrival = sequence.order
+        heappush(self._waiting, (urgency, sequence.lent_for is None, arrival, sequence))
 
     def end(self, sequence: Sequence, now_sec: float) -> None:
         if sequence.state is State.RUNNING:
@@ -74,6 +79,7 @@ class Scheduler:
             return
         if sequence.lent_for:
             self._lent_pages -= Counter({sequence.lent_for[0]: len(sequence.pages)})
+            self._lent_slots -= Counter([sequence.lent_for[0]])
         self.cache.detach(sequence)
         self._free_slots.append(sequence.slot)
         if sequence.state is State.PREEMPTED:
@@ -81,18 +87,22 @@ class Scheduler:
             self.add(sequence)
 
     def schedule(self, now_sec: float) -> Step | None:
-        step = Step(now_sec, self._options.max_num_tokens, sum(self._leaving.values()), self.running.copy())
+        step = Step(now_sec, self._step_tokens, sum(self._leaving.values()), self.running.copy())
         postponed: list[Sequence] = []
-        while self._waiting and len(postponed) < self.slots:
+        followers = 0  # postponed until another has computed their prefix; more than a batch of them is of no use
+        while self._waiting and followers < self.slots:
             candidate = self._waiting[0][-1]
             if candidate.state is State.ENDED:
                 heappop(self._waiting)
                 continue
             self._advance(step, bisect_left(step.queue, candidate.order, key=_ORDER))
-            if step.short_of_pages or not self._fits_budget(candidate, step.budget):
+            if step.short_of_pages:
                 break
-            if self._over_cap(candidate) or (claim := self.cache.claim(candidate)).premature:
+            if (capped := self._over_cap(candidate, step)) or (claim := self.cache.claim(candidate)) is None:
                 postponed.append(heappop(self._waiting)[-1])
+                followers += not capped
+            elif not self._fits_budget(candidate.goal - len(claim.hits) * self.cache.block_size, step.budget):
+                break
             elif self._free_slots and claim.cost <= self.cache.pool.available:
                 heappop(self._waiting)
                 self._admit(candidate, claim, step)
@@ -103,14 +113,19 @@ class Scheduler:
             self.add(sequence)
         return step if step.sequences else None
 
-    def _fits_budget(self, sequence: Sequence, budget: int) -> bool:
+    def _fits_budget(self, uncached: int, budget: int) -> bool:
         # Even with chunking off, a preempted sequence may have outgrown a step.
-        may_chunk = self._options.enable_chunked_prefill or sequence.goal > self._options.max_num_tokens
-        return budget >= (1 if may_chunk else sequence.goal)
+        may_chunk = self._options.enable_chunked_prefill or uncached > self._step_tokens
+        return budget >= (min(uncached, 1) if may_chunk else uncached)
 
-    def _over_cap(self, sequence: Sequence) -> bool:
-        held = self._lent_pages[sequence.lent_for[0]] if sequence.lent_for else 0
-        return held > 0 and held + sequence.goal // self.cache.block_size > MAX_SHARE_PER_READER * self.cache.pool.size
+    def _over_cap(self, sequence: Sequence, step: Step) -> bool:
+        if sequence.lent_for is None or not self._lent_slots[reader := sequence.lent_for[0]]:
+            return False
+        pages = self._lent_pages[reader] + sequence.goal // self.cache.block_size
+        if max(pages / self.cache.pool.size, (self._lent_slots[reader] + 1) / self.slots) > MAX_SHARE_PER_READER:
+            step.capped_readers.add(reader)
+        # Its later leases wait too, or small ones would overtake a large one for ever.
+        return reader in step.capped_readers
 
     def _admit(self, sequence: Sequence, claim: Claim, step: Step) -> None:
         sequence.state, sequence.slot, sequence.begun = State.RUNNING, self._free_slots.pop(), False
@@ -118,6 +133,7 @@ class Scheduler:
         self.cache.attach(sequence, claim)
         if sequence.lent_for:
             self._lent_pages[sequence.lent_for[0]] += len(sequence.pages)
+            self._lent_slots[sequence.lent_for[0]] += 1
         if not sequence.resumed:
             sequence.admitted_sec = step.now_sec
         self._count_reuse(sequence, 0)
@@ -171,7 +187,7 @@ class Scheduler:
             if gap <= 0:
                 plan.tokens.append(PENDING_TOKEN)
             else:
-                count = min(gap, step.budget)
+                count = min(gap, self._chunk_budget(sequence, step))
                 self._score_prompt(sequence, start + count, plan)
                 plan.tokens.extend(sequence.tokens[start : start + count])
             step.budget -= count
@@ -180,6 +196,13 @@ class Scheduler:
             plan.slots.append(sequence.slot)
             plan.ends.append(start + count)
             plan.counts.append(count)
+
+    def _chunk_budget(self, sequence: Sequence, step: Step) -> int:
+        """A prompt leaves a token for each stream behind it."""
+        if step.budget == 1 or sequence.goal - sequence.scheduled == 1:
+            return 1
+        behind = step.queue[bisect_right(step.queue, sequence.order, key=_ORDER) :]
+        return max(step.budget - sum(other.started for other in behind), 1)
 
     def _score_prompt(self, sequence: Sequence, end: int, plan: Plan) -> None:
         top, first, end = sequence.sampling.prompt_logprobs, sequence.scored, min(end, sequence.prompt_len - 1)

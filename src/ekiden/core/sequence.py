@@ -42,6 +42,7 @@ class Sequence:
     begun: bool = False  # the runner has been told of its slot and pages
     pages: list[int] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)  # whole blocks of `tokens`, as far as they were needed
+    awaited_block: int | None = None  # the index of one that it waits for another sequence to compute
     published: int = 0  # leading pages offered for reuse
     copy_source: int | None = None  # a page held until the step that copies it is done
     poisoned: bool = False  # a step gave NaN, so its pages are not to be trusted

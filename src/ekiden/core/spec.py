@@ -1,10 +1,10 @@
 """What a checkpoint's `config.json` says about its decoder."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ekiden.core.config import Positive
 from ekiden.core.errors import StartupError
@@ -13,6 +13,7 @@ from ekiden.core.errors import StartupError
 class Family(NamedTuple):
     """How an architecture departs from the plain decoder. A bias is fixed, or named by the key that turns it on."""
 
+    model_type: str
     qkv_bias: bool | str = "attention_bias"
     out_bias: bool | str = "attention_bias"
     mlp_bias: bool | str = False
@@ -23,9 +24,9 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "LlamaForCausalLM": Family(mlp_bias="mlp_bias", default_context=2048),
-    "Qwen2ForCausalLM": Family(qkv_bias=True, out_bias=False),
-    "Qwen3ForCausalLM": Family(qk_norm=True, default_head_dim=128),
+    "LlamaForCausalLM": Family("llama", mlp_bias="mlp_bias", default_context=2048),
+    "Qwen2ForCausalLM": Family("qwen2", qkv_bias=True, out_bias=False),
+    "Qwen3ForCausalLM": Family("qwen3", qk_norm=True, default_head_dim=128),
 }
 
 
@@ -89,6 +90,9 @@ class _Config(Struct):
     max_position_embeddings: Positive | None = None
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
+    model_type: str | None = None
+    is_causal: bool | None = None
+    original_max_position_embeddings: Positive | None = None
     hidden_act: str = "silu"
     dtype: str | None = None
     torch_dtype: str | None = None
@@ -118,8 +122,8 @@ def parse_spec(values: Mapping[str, Any]) -> ModelSpec:
         rope = _parse_rope(config)
     except msgspec.ValidationError as error:
         raise StartupError(f"config.json: {error}") from None
-    _refuse_lacking_features(config)
     family = FAMILIES[architecture]
+    _refuse_lacking_features(config, family)
 
     def switch(rule: bool | str) -> bool:
         return rule if isinstance(rule, bool) else bool(values.get(rule))
@@ -151,14 +155,21 @@ def _parse_rope(config: _Config) -> Rope:
     parameters = config.rope_scaling or config.rope_parameters or {}
     if any(isinstance(value, dict) for value in parameters.values()):
         parameters = msgspec.convert(parameters, _RopeByLayerType).full_attention
-    theta = msgspec.convert(parameters.get("rope_theta", config.rope_theta), float)
+    theta = msgspec.convert(parameters.get("rope_theta", config.rope_theta), Annotated[float, Meta(gt=0)])
     kind = parameters.get("rope_type") or parameters.get("type") or "default"
     if kind not in ("default", "llama3"):
         raise StartupError(f"RoPE type {kind!r} is not supported; Ekiden has 'default' and 'llama3'")
+    if config.original_max_position_embeddings:
+        parameters = {**parameters, "original_max_position_embeddings": config.original_max_position_embeddings}
     return Rope(theta, msgspec.convert(parameters, Llama3Scaling) if kind == "llama3" else None)
 
 
-def _refuse_lacking_features(config: _Config) -> None:
+def _refuse_lacking_features(config: _Config, family: Family) -> None:
+    # Transformers goes by the type, not by the architecture.
+    if config.model_type not in (None, family.model_type):
+        raise StartupError(f"model type {config.model_type!r} is not supported; expected {family.model_type!r}")
+    if config.is_causal is False:
+        raise StartupError("'is_causal: false' is not supported")
     if config.quantization_config:
         raise StartupError(f"quantization {config.quantization_config.get('quant_method')!r} is not supported")
     if config.hidden_act != "silu":

@@ -26,13 +26,14 @@ def choose_setup(launch: Launch) -> Setup:
         raise StartupError(f"max_seq_len {options.max_seq_len} exceeds the model's context of {spec.context_length}")
     if options.kernels == "cpu" and options.device.startswith("cuda"):
         raise StartupError(f"the cpu kernels cannot run on {options.device}")
+    device = machine.choose_device("cpu" if options.kernels == "cpu" else options.device, launch.share)
     return Setup(
         spec=spec,
         dtype=DTYPES[dtype],
-        device=machine.choose_device("cpu" if options.kernels == "cpu" else options.device, launch.share),
+        device=device,
         threads=options.cpu_threads or machine.share_of_cores(launch.share),
         tokens_per_block=options.kv_cache_config.tokens_per_block,
-        max_rows=options.max_num_tokens,
+        max_rows=options.step_tokens(on_cpu=device.type == "cpu"),
         max_sequences=options.max_batch_size,
         max_positions=options.max_seq_len or spec.context_length,
     )

@@ -2,15 +2,14 @@
 
 import math
 import os
-from pathlib import Path
 
 import psutil
 import torch
 
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Launch, Share
+from ekiden.worker import cgroups
 
-_CGROUP = Path("/sys/fs/cgroup")
 _CUDA_CONTEXT_BYTES = 2**29
 
 
@@ -37,8 +36,8 @@ def usable_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    if quota := _cgroup_limit("cpu.max"):
-        limits.append(math.ceil(quota[0] / quota[1]))
+    if quota := cgroups.cpu_quota():
+        limits.append(math.ceil(quota))
     return min(limits)
 
 
@@ -62,15 +61,4 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    available: int = psutil.virtual_memory().available
-    if limit := _cgroup_limit("memory.max"):
-        # The container's file cache gives way; its anonymous and shared memory do not.
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(available, limit[0] - int(usage["anon"]) - int(usage["shmem"]))
-    return available
-
-
-def _cgroup_limit(name: str) -> list[int]:
-    """The numbers in a control file of cgroup v2, or none if it sets no limit."""
-    words = (_CGROUP / name).read_text().split() if (_CGROUP / name).exists() else []
-    return [] if "max" in words else [int(word) for word in words]
+    return min([int(psutil.virtual_memory().available), *cgroups.memory_headrooms()])

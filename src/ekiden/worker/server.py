@@ -33,7 +33,8 @@ class Server:
         self._encoder = msgspec.msgpack.Encoder()
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         # No update is ever dropped, and sending to a client that has gone says so.
-        self._socket.sndhwm, self._socket.router_mandatory = 0, 1
+        self._socket.setsockopt(zmq.SNDHWM, 0)
+        self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self._socket.bind(f"ipc://{launch.socket_path}")
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
@@ -62,6 +63,7 @@ class Server:
         # A listener keeps the options that were set when it was bound, so the private socket stays unguarded.
         if cluster_key:
             guard_server(self._socket, cluster_key)
+        self._socket.tcp_keepalive = 1  # a host may vanish without closing anything
         try:
             address = socket.getaddrinfo(host, None, socket.AF_INET6 if ":" in host else socket.AF_INET)[0][4][0]
             self._socket.ipv6 = ":" in host
@@ -119,13 +121,13 @@ class Server:
         )
 
     def _flush(self) -> None:
-        self._act()
         updates, changes = self._engine.take_updates(), self._engine.cache.take_changes()
         for front in self._fronts.keys() | updates.keys():
             update = updates.get(front) or Update(self._engine.stats())
             if changes and front in self._fronts and self._fronts[front].follow_cache:
                 update.cache_changes = changes
             self._send(front, update)
+        self._act()  # last, as a front that turns out to have gone leaves fetches to abandon
 
     def _act(self) -> None:
         while actions := self._engine.take_actions():

@@ -56,7 +56,7 @@ class Worker:
             likeness |= {"tokens_per_block": str(setup.tokens_per_block)}
             likeness |= {name: str(getattr(setup.spec, name)) for name in ("rope", "norm_eps", "heads", "kv_heads")}
             identity = Identity(worker_id, likeness, self.exporter.source)
-        self.engine = Engine(options, limits, identity)
+        self.engine = Engine(structs.replace(options, max_num_tokens=setup.max_rows), limits, identity)
         self.overlap = not options.disable_overlap_scheduler
         # Runs a long call of the runner, which shares no state with the engine.
         self.wait_for: Callable[[Callable[[], None]], None] = lambda work: work()

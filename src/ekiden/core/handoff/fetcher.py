@@ -38,6 +38,8 @@ from ekiden.core.sequence import Sequence, State
 
 # How long a peer is left alone after it timed out or could not be read.
 AVOID_SEC = 30.0
+# How long a fetch that only saves work waits for its first answer.
+IMPATIENT_TIMEOUT_SEC = 2.0
 # How long ranks get to confirm that an aborted read has stopped.
 STOP_SEC = 5.0
 MAX_QUARANTINED_SHARE = 0.25
@@ -100,12 +102,14 @@ class Fetcher:
         if not blocks or order.peer.id == self._identity.id or self._avoided.get(order.peer.id, now_sec) > now_sec:
             return
         targets = {block: sequence.pages[block] for block in blocks}
-        fetch = Fetch(self._mint(), order.peer, sequence, targets, set(blocks), now_sec + self._timeout_sec)
+        patient = order.max_tokens is None
+        deadline_sec = now_sec + (self._timeout_sec if patient else min(self._timeout_sec, IMPATIENT_TIMEOUT_SEC))
+        fetch = Fetch(self._mint(), order.peer, sequence, targets, set(blocks), deadline_sec)
         self.fetches[fetch.id], sequence.filled_by = fetch, fetch.id
         tokens = sequence.tokens[: blocks.stop * size + 1].tolist()
         sampling = Sampling(max_tokens=0, prompt_logprobs=sequence.sampling.prompt_logprobs)
         request = Submit(0, tokens, len(tokens), sampling, -sequence.order[0], sequence.cache_salt)
-        ask = Ask(fetch.id, order.peer.id, self._identity.likeness, request, blocks.start, order.max_tokens is None)
+        ask = Ask(fetch.id, order.peer.id, self._identity.likeness, request, blocks.start, patient)
         self._actions.append(TellOwner(order.peer, ask))
 
     def on_offer(self, offer: Offer, now_sec: float) -> None:
@@ -162,7 +166,7 @@ class Fetcher:
         self._avoided = {peer: until for peer, until in self._avoided.items() if until > now_sec}
         for fetch in [fetch for fetch in self.fetches.values() if fetch.deadline_sec < now_sec]:
             if fetch.live:
-                self._avoid(fetch, f"it was silent for {self._timeout_sec:g} s", now_sec, AVOID_SEC)
+                self._avoid(fetch, "it was silent for too long", now_sec, AVOID_SEC)
             elif fetch.phase is Phase.STOPPING:
                 self._quarantine(fetch, now_sec)
             else:
@@ -183,7 +187,8 @@ class Fetcher:
         sequence.computed = sequence.scheduled = (max(fetch.targets) + 1) * size
         self._cache.publish(sequence)
         self._stats.fetched_tokens += len(fetch.targets) * size
-        sequence.cached_tokens = max(sequence.cached_tokens, min(fetch.reused_tokens, sequence.prompt_len))
+        if not sequence.resumed:  # or the owner may be reusing what it computed for this very request
+            sequence.cached_tokens = max(sequence.cached_tokens, min(fetch.reused_tokens, sequence.prompt_len))
         sequence.transfer_sec = now_sec - fetch.offered_sec
         scores = [score for _, part in sorted(fetch.scores.items()) for score in part][: sequence.prompt_len - 1]
         sequence.scored = len(scores)

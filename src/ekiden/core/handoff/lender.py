@@ -17,6 +17,8 @@ from ekiden.core.sequence import Sequence, State
 
 # How long an impatient ask may wait for admission.
 IMPATIENCE_SEC = 0.5
+# How often a lease says that it lives. A reader that has gone is noticed when this cannot be sent.
+SIGN_OF_LIFE_SEC = 1.0
 # Ended fetches to remember, so that a repeated message repeats no work. Forgetting one is safe.
 REMEMBERED_FETCHES = 4096
 
@@ -29,6 +31,7 @@ class Lease:
     blocks: int
     next_block: int  # the first not yet offered
     spoke_sec: float
+    offered_sec: float = 0.0  # when pages were last offered
     scores: list[Scored] = field(default_factory=list)  # not yet offered
 
 
@@ -90,22 +93,23 @@ class Lender:
             self._remember(lease.ask.fetch, None)
             self._deny(lease, "the owner needed the pages")
 
-    def drop(self, gone: Callable[[Lease], bool], now_sec: float) -> None:
+    def drop(self, gone: Callable[[Lease], bool], reason: str, now_sec: float) -> None:
         for lease in [lease for lease in self.leases.values() if gone(lease)]:
-            self._revoke(lease, "the reader was given up", now_sec)
+            self._revoke(lease, reason, now_sec)
 
     def tick(self, now_sec: float) -> None:
+        offered = (lease for lease in self.leases.values() if lease.next_block == lease.blocks)
+        # A reader that let one lease expire would pin the pool again with its next ones.
+        if silent := {lease.ask.fetch[0] for lease in offered if now_sec - lease.offered_sec > self._timeout_sec}:
+            self.drop(lambda lease: lease.ask.fetch[0] in silent, "the lease expired", now_sec)
         room = self._room()
         for lease in list(self.leases.values()):
-            waiting, silence_sec = lease.sequence.state is State.WAITING, now_sec - lease.spoke_sec
-            if lease.next_block == lease.blocks:
-                if silence_sec > self._timeout_sec:
-                    self._revoke(lease, "the lease expired", now_sec)
-            elif waiting and lease.blocks > room:
+            waiting = lease.sequence.state is State.WAITING
+            if waiting and lease.blocks > room:
                 self._revoke(lease, "it does not fit beside the owner's own fetches", now_sec)
             elif waiting and not lease.ask.patient and now_sec - lease.sequence.arrived_sec > IMPATIENCE_SEC:
                 self._revoke(lease, "the owner is busy", now_sec)
-            elif silence_sec > self._timeout_sec / 4:
+            elif now_sec - lease.spoke_sec > min(self._timeout_sec / 4, SIGN_OF_LIFE_SEC):
                 self._offer(lease, lease.next_block, now_sec)
 
     def _refusal(self, ask: Ask) -> Verdict | None:
@@ -130,7 +134,7 @@ class Lender:
     def _offer(self, lease: Lease, end_block: int, now_sec: float) -> None:
         sequence, scores = lease.sequence, []
         if pages := sequence.pages[lease.next_block : end_block]:
-            scores, lease.scores = lease.scores, []
+            scores, lease.scores, lease.offered_sec = lease.scores, [], now_sec
         source = self._identity.source
         offer = Offer(lease.ask.fetch, lease.id, lease.next_block, pages, source, sequence.cached_tokens, scores)
         self._actions.append(TellReader(sequence.client, offer))

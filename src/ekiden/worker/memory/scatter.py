@@ -28,11 +28,15 @@ class Scatter:
         self._staged = torch.empty(2 * max_pages, dtype=torch.int64, pin_memory=True)
         self._addresses = torch.empty(2 * max_pages, dtype=torch.int64, device=device)
         self._entries = self._staged.numpy()
+        # Looked up once: for a short copy, the look-up would be a good part of the time.
+        self._arguments = self._addresses, self._page_words, BLOCK_WORDS
+        self._kernel = _scatter.warmup(*self._arguments, grid=(1,), num_warps=8)
+        self._stream = torch.cuda.current_stream(device).cuda_stream
 
     def launch(self, source_base: int, target_base: int, pairs: Sequence[tuple[int, int]]) -> None:
-        """On the current stream, which must have finished the launch before."""
+        """On the stream that was current at the start, which must have finished the launch before."""
         size, end = self._page_bytes, 2 * len(pairs)
         self._entries[0:end:2] = [source_base + source * size for source, _ in pairs]
         self._entries[1:end:2] = [target_base + target * size for _, target in pairs]
         self._addresses.copy_(self._staged, non_blocking=True)
-        _scatter[(len(pairs) * self._blocks,)](self._addresses, self._page_words, BLOCK_WORDS, num_warps=8)
+        self._kernel[len(pairs) * self._blocks, 1, 1](*self._arguments, stream=self._stream)

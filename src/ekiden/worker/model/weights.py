@@ -9,13 +9,13 @@ from ekiden.worker.kernels.ops import Backend, Matrix, QkNorm
 from ekiden.worker.model.checkpoint import Source
 from ekiden.worker.model.decoder import Layer, Weights
 
-HEAD = "lm_head.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def load_weights(source: Source, ops: Backend[Matrix], progress: Callable[[int, int], None]) -> Weights[Matrix]:
     spec = ops.setup.spec
     shape = (spec.vocab_size, spec.hidden_size)
-    table = source.take("model.embed_tokens.weight", shape)
+    table = source.take(HEAD if spec.tied_head and source.left() & {EMBEDDING, HEAD} == {HEAD} else EMBEDDING, shape)
     head = source.take(HEAD, shape) if not spec.tied_head or HEAD in source.left() else None
     embedding = ops.pack(table)
     # Like transformers, believe a stored head that differs from the embedding over the config's word that it is tied.

@@ -5,10 +5,13 @@ by every kernel file, and a warm start needs only LLVM's loader.
 """
 
 import ctypes
+import fcntl
 import hashlib
 import logging
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -49,12 +52,29 @@ def load_library(dtype: str) -> Library:
     path = cache_path(dtype)
     code = read_checked(path)
     if code is None:
-        logger.info("Compiling the CPU kernels for %s; later starts will find them in %s", dtype, path.parent)
-        from ekiden.worker.kernels.cpu.native.build import build
-
-        code = build(dtype, _SYMBOL)
-        write_checked(path, code)
+        with _one_at_a_time(path.parent):
+            code = read_checked(path) or _compile(dtype, path)
     return Library(code)
+
+
+def _compile(dtype: str, path: Path) -> bytes:
+    logger.info("Compiling the CPU kernels for %s; later starts will find them in %s", dtype, path.parent)
+    from ekiden.worker.kernels.cpu.native.build import build
+
+    code = build(dtype, _SYMBOL)
+    write_checked(path, code)
+    return code
+
+
+@contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    """Workers that start together compile once between them, where the cache can be written."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def cache_path(dtype: str) -> Path:
