@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ekiden.front.hub import download
 from tests.support.backends import CPU, cases, is_interpreted
 from tests.support.checkpoints import SMOLLM, logprobs_of, save_random_model
 from tests.support.driver import drive, random_tokens, request
@@ -76,7 +76,7 @@ def test_interpreted_triton(tmp_path, options):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_real_weights(dtype):
     options = {**CPU, "dtype": dtype}
-    folder = snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"])
+    folder = download(SMOLLM, None, ["*.json", "model.safetensors"])
     prompt = AutoTokenizer.from_pretrained(folder).encode(Path(__file__).read_text())[:560]
     tokens, ours = our_logprobs(folder, prompt, 40, options)
     assert len(ours) == 599

@@ -5,6 +5,8 @@ import json
 import torch
 import transformers
 
+transformers.logging.disable_progress_bar()  # a bar starts a thread that never ends
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Sizes that divide into no tile evenly.

@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub. Imported only for a model that is not a folder."""
 
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ class _Bar(tqdm):
     """Stays hidden for files that are already cached."""
 
     monitor_interval = 0  # tqdm's monitor thread would outlive the download
+    _lock = threading.RLock()  # and so would its default lock, a semaphore in shared memory
     opened: ClassVar[list["_Bar"]] = []  # the hub leaves its bars on the screen
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
