@@ -81,24 +81,27 @@ class Checker:
 
         A pool is started once and a leak every time, so whatever left such a thing is run again, on new fixtures.
         """
-        if self._any_is_pythons(leftovers):
-            return self._describe(leftovers)
+        if certain := self._started_by_python(leftovers):
+            return self._describe(certain)
         teardown = pytest.CallInfo.from_call(lambda: item.session._setupstate.teardown_exact(None), "teardown")
         if teardown.excinfo:
             return str(teardown.excinfo.getrepr())
         leftovers |= self.ledger.take_leftovers([])
-        leftovers = {resource: owner for resource, owner in leftovers.items() if resource in self.ledger.resources()}
-        if self._any_is_pythons(leftovers):
-            return self._describe(leftovers)
+        alive = self.ledger.resources()
+        leftovers = {resource: owner for resource, owner in leftovers.items() if resource in alive}
+        if certain := self._started_by_python(leftovers):
+            return self._describe(certain)
         suspects = dict.fromkeys(owner.item for owner in leftovers.values())
         guilty = [one for one in suspects if all(self._leaves_more(one) for _ in range(MAX_REPLAYS))]
         return self._describe({resource: owner for resource, owner in leftovers.items() if owner.item in guilty})
 
-    def _any_is_pythons(self, leftovers: dict[Resource, Owner]) -> bool:
+    def _started_by_python(self, leftovers: dict[Resource, Owner]) -> dict[Resource, Owner]:
         held = handles(gc.get_objects())
-        return any(
-            one.kind is Kind.PROCESS or self._origins.of(one) or (one.kind, one.handle) in held for one in leftovers
-        )
+        return {
+            one: owner
+            for one, owner in leftovers.items()
+            if one.kind is Kind.PROCESS or self._origins.of(one) or (one.kind, one.handle) in held
+        }
 
     def _leaves_more(self, item: pytest.Item) -> bool:
         before = self.ledger.resources()
