@@ -126,6 +126,9 @@ class Backend(ABC, Generic[Matrix]):
     def record(self, forward: Callable[[], None], cache: Cache) -> None:
         """Learn the step, and compile all that serving will need. This may write to any page."""
 
+    def note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
+        """Learn of writes to the page table, which show the host which sequences share a prefix."""
+
     @abstractmethod
     def replay(self, batch: Batch) -> None:
         """Run the recorded step."""

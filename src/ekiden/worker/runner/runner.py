@@ -31,7 +31,9 @@ class Runner:
     def forward(self, plan: Plan) -> None:
         self._plan, self._batch = plan, _batch(plan)
         if plan.table_writes:
-            slots, blocks, pages = upload(np.array(plan.table_writes, np.int32).T.copy(), self.ops.setup.device)
+            writes = np.array(plan.table_writes, np.int32).T.copy()
+            self.ops.note_pages(*writes)
+            slots, blocks, pages = upload(writes, self.ops.setup.device)
             self.cache.page_table[slots, blocks] = pages
         for source, target in plan.page_copies:
             self.cache.arena[target] = self.cache.arena[source]
