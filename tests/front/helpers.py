@@ -137,6 +137,7 @@ def free_port():
 class Server:
     def __init__(self, process, log_path):
         self.process, self.log = process, log_path.read_text
+        self.headers = {}  # sent with every request
 
     @cached_property
     def url(self):
@@ -157,14 +158,17 @@ class Server:
 
         return OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
-    def fetch(self, path, body=None):
-        """The status and the text of the reply. `body` is bytes, or values to send as JSON."""
+    def open(self, path, body=None, headers=None):
+        """The response, whatever its status. `body` is bytes, or values to send as JSON."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         try:
-            response = urllib.request.urlopen(self.url + path, data)
+            return urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers or self.headers))
         except urllib.error.HTTPError as error:
-            response = error
-        with response:
+            return error
+
+    def fetch(self, path, body=None, headers=None):
+        """The status and the text of the reply."""
+        with self.open(path, body, headers) as response:
             return response.status, response.read().decode()
 
     def json(self, path, body=None):
@@ -174,7 +178,8 @@ class Server:
 
     def stream(self, path, body):
         """The chunks of a streamed reply. The request is sent at once."""
-        response = urllib.request.urlopen(self.url + path, json.dumps({**body, "stream": True}).encode())
+        response = self.open(path, {**body, "stream": True})
+        assert response.status == 200, response.read()
 
         def chunks():
             with response:
@@ -219,6 +224,9 @@ def start(command, log_folder, *arguments, **environment):
             yield Server(process, log_path)
         finally:
             process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            process.terminate()  # if it still drains
     assert "Traceback" not in log_path.read_text(), log_path.read_text()
 
 

@@ -13,7 +13,7 @@ import typer
 from ekiden import StartupError, cli
 from ekiden.cli.flags import engine_flags
 from ekiden.front.text.tokenizer import Tokenizer
-from tests.front.helpers import SCRIPTED_EKIDEN, USES_COMPLETIONS, serve, submits, write_model
+from tests.front.helpers import SCRIPTED_EKIDEN, USES_COMPLETIONS, eventually, serve, submits, write_model
 
 pytestmark = USES_COMPLETIONS
 
@@ -102,13 +102,18 @@ def test_an_error_is_one_line_with_the_users_text_intact():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_stops_the_server_and_tells_its_clients(model, tmp_path, number):
-    with serve(SCRIPTED_EKIDEN, tmp_path, model) as server, server.client() as client:
+@pytest.mark.parametrize(
+    ("signals", "drain_sec"), [([signal.SIGINT], 9999), ([signal.SIGTERM] * 2, 9999), ([signal.SIGTERM], 0.2)]
+)
+def test_ctrl_c_a_second_sigterm_or_the_drains_end_stops_the_server(model, tmp_path, signals, drain_sec):
+    with serve(SCRIPTED_EKIDEN, tmp_path, model, "--drain_timeout_sec", drain_sec) as server, server.client() as client:
         pid = server.worker()["pid"]
         stream = client.completions.create(model="model", prompt=[9], stream=True, extra_body={"cache_salt": "hold"})
         next(stream)
-        server.process.send_signal(number)
+        for number in signals[:-1]:
+            server.process.send_signal(number)
+            eventually(lambda: server.fetch("/health")[0] == 503)
+        server.process.send_signal(signals[-1])
         with pytest.raises(openai.APIError, match="shut down"):
             list(stream)
         assert server.process.wait() == 0

@@ -25,7 +25,7 @@ def chat(client, **fields):
 
 def post_raw(server, headers, body):
     connection = socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])))
-    connection.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{headers}\r\n\r\n{body}".encode())
+    connection.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n\r\n{body}".encode())
     return connection
 
 

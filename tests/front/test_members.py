@@ -146,7 +146,8 @@ def test_members_join_and_leave_under_load_and_outlast_their_registry(model, tmp
             assert {worker["id"] for worker in front.workers()} == staying
         enough.set()
         assert loading.result() == {old["id"], joiner.worker()["id"]}
-        assert front.log().count("lost worker") == 1 and not problems(front)
+        assert "lost worker" not in front.log() and not problems(front)
+        assert front.json("/cluster_info")["moved_requests"] == 0
 
         os.kill(front.process.pid, signal.SIGKILL)
         eventually(lambda: "cannot be reached" in problems(joiner))

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ekiden.cli.flags import ClusterKey, LogLevel, read_yaml, start_logging
+from ekiden.cli.flags import ApiKey, ClusterKey, LogLevel, read_yaml, start_logging
 from ekiden.core.cluster_config import parse_cluster
 from ekiden.core.errors import StartupError
 
@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 def disaggregated(
     config: Annotated[Path, typer.Option("-c", "--config", "--config_file", help="The cluster's YAML file.")],
     cluster_key: ClusterKey = None,
+    api_key: ApiKey = None,
     log_level: LogLevel = None,
 ) -> None:
     """Serve the OpenAI API in front of members that were started separately."""
@@ -38,4 +39,4 @@ def disaggregated(
         from ekiden.front.members.roster import Roster
 
         roster = Roster(cluster, key)
-        run_server(listener, roster.open_front(), roster.make_app)
+        run_server(listener, roster.open_front(), roster.make_app, api_key)

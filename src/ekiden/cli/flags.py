@@ -3,6 +3,8 @@
 import functools
 import inspect
 import logging
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -10,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 import typer
 
-from ekiden.core.cluster_config import Layout, RegistryConfig, parse_cluster, parse_role, split_options
+from ekiden.core.cluster_config import FrontOptions, Layout, RegistryConfig, parse_cluster, parse_role, split_options
 from ekiden.core.errors import StartupError
 
 MODEL_HELP = "A Hugging Face model name, or a folder."
@@ -23,6 +25,22 @@ ClusterKey = Annotated[
     str | None,
     typer.Option(
         "--cluster_key", envvar="EKIDEN_CLUSTER_KEY", help="The secret of a cluster's members; needed off loopback."
+    ),
+]
+
+
+def _check_api_key(key: str | None) -> str | None:
+    """An empty variable is more likely a secret that failed to load than a wish for no key."""
+    key = os.environ.get("EKIDEN_API_KEY") if key is None else key
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise StartupError("the API key must be printable ASCII with no spaces, and not empty")
+    return key
+
+
+ApiKey = Annotated[
+    str | None,
+    typer.Option(
+        "--api_key", envvar="EKIDEN_API_KEY", callback=_check_api_key, help="Clients must send it as a bearer token."
     ),
 ]
 
@@ -50,6 +68,7 @@ FLAGS = (
     Flag("tokenizer", str, "Take the tokenizer from this model or folder."),
     Flag("chat_template", str, "A Jinja file, or the template itself."),
     Flag("skip_tokenizer_init", bool, "Load no tokenizer; work on token ids."),
+    Flag("watchdog_timeout_sec", float, "End a worker whose step makes no progress for this long."),
     Flag("max_batch_size", int, "Most requests in one step."),
     Flag("max_num_tokens", int, "Most tokens in one step."),
     Flag("max_seq_len", int, "Most tokens of prompt and output together."),
@@ -74,6 +93,7 @@ FLAGS = (
     Flag("trust_remote_code", bool),
 )
 _CONFIG = Flag("config", Path, "A YAML file of options; flags beat it.", alias="extra_llm_api_options")
+_ROUTING_KEYS = ("router", "conditional_disagg_config")  # of no use to a member, which has one worker
 
 
 def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -117,8 +137,8 @@ def _for_member(values: dict[str, Any], server_role: str | None) -> tuple[dict[s
     if not server_role:
         return values, RegistryConfig()
     cluster = parse_cluster(values)
-    timeouts = {key: getattr(cluster.front, key) for key in ("inactive_timeout_sec", "rejoin_timeout_sec")}
-    return cluster.member_values(parse_role(server_role)) | timeouts, cluster.registry or RegistryConfig()
+    shared = {key: getattr(cluster.front, key) for key in FrontOptions.__struct_fields__ if key not in _ROUTING_KEYS}
+    return cluster.member_values(parse_role(server_role)) | shared, cluster.registry or RegistryConfig()
 
 
 def _parameter(flag: Flag) -> inspect.Parameter:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from msgspec import structs
 
-from ekiden.cli.flags import MODEL_HELP, ClusterKey, engine_flags
+from ekiden.cli.flags import MODEL_HELP, ApiKey, ClusterKey, engine_flags
 from ekiden.core.cluster_config import Layout, RegistryConfig, parse_role, split_options
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Peering
@@ -28,6 +28,16 @@ def serve(
         str | None, typer.Option("--disagg_cluster_uri", help="Register with the front at this http://host:port.")
     ] = None,
     cluster_key: ClusterKey = None,
+    api_key: ApiKey = None,
+    allowed_hosts: Annotated[
+        list[str] | None, typer.Option("--allowed_host", help="A name that a reverse proxy passes on; may be repeated.")
+    ] = None,
+    max_pending_requests: Annotated[
+        int | None, typer.Option("--max_pending_requests", help="Answer 429 while so many are running or queued.")
+    ] = None,
+    drain_timeout_sec: Annotated[
+        float | None, typer.Option("--drain_timeout_sec", help="How long live requests may go on after SIGTERM.")
+    ] = None,
     *,
     options: dict[str, Any],
     registry: RegistryConfig,
@@ -36,7 +46,12 @@ def serve(
     from ekiden.front.fleet import Fleet
     from ekiden.front.network import address_of, listen
 
-    layout, checked = split_options(options, Layout)
+    flags = {
+        "allowed_hosts": allowed_hosts or None,
+        "max_pending_requests": max_pending_requests,
+        "drain_timeout_sec": drain_timeout_sec,
+    }
+    layout, checked = split_options(options | {name: flag for name, flag in flags.items() if flag is not None}, Layout)
     registry = structs.replace(registry, cluster_uri=disagg_cluster_uri or registry.cluster_uri)
     key = _member_key(layout, host, registry, cluster_key) if server_role else None
     if disagg_cluster_uri and not server_role:
@@ -57,7 +72,8 @@ def serve(
 
         if loaded.tokenizer:
             loaded.tokenizer.template.warm_up()
-        run_server(listener, fleet.open_front(loaded), Membership(address, key, registry).make_app if key else make_app)
+        app_for = Membership(address, key, registry).make_app if key else make_app
+        run_server(listener, fleet.open_front(loaded), app_for, api_key)
 
 
 def _member_key(layout: Layout, host: str, registry: RegistryConfig, given: str | None) -> str:

@@ -1,6 +1,7 @@
 """A front on a thread of its own, so that `LLM` works alike from plain code, other threads and other event loops."""
 
 import asyncio
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -25,6 +26,7 @@ class BackgroundFront:
         self._serving = self._loop.create_task(self._serve(model, fleet))
         self._wakeups: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
         self._closed = False
+        self._owner_pid = os.getpid()  # a forked child has this object, but not its thread
         self._closing = threading.RLock()  # reentrant, as the garbage collector may call `close` at any point
         # A daemon, or the interpreter would wait for it before running the exit hook that stops it.
         self._thread = threading.Thread(target=self._run, args=(fleet,), name="ekiden-front", daemon=True)
@@ -34,6 +36,8 @@ class BackgroundFront:
         self.front = self._opened.result()
 
     def submit(self, choices: list[Choice]) -> None:
+        if os.getpid() != self._owner_pid:
+            raise WorkerError("an LLM works only in the process that made it, not in a forked child")
         if not self._call(self.front.submit, choices):
             raise WorkerError(SHUT_DOWN)
 
@@ -41,6 +45,8 @@ class BackgroundFront:
         self._call(self.front.cancel, choices)
 
     def close(self) -> None:
+        if os.getpid() != self._owner_pid:
+            return
         with self._closing, suppress(RuntimeError):  # the loop is closed already if it failed to start
             if not self._closed:
                 self._closed = True

@@ -15,6 +15,8 @@ from ekiden.core.cluster_config import FrontOptions, MinimalInstances, Routing
 from ekiden.core.errors import WorkerError
 from ekiden.core.messages import Hello, Reply, Update, WorkerInfo
 from ekiden.core.routing.dispatcher import Dispatcher
+from ekiden.flight.format import Kind
+from ekiden.flight.recorder import Recorder
 from ekiden.front.choice import Choice
 from ekiden.front.link import Link
 from ekiden.front.model import Model
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 SHUT_DOWN = "the engine has been shut down"
 NO_WORKER_YET = "no worker has joined yet"
+RECORDER_SLOTS = 4096
 
 
 class Front:
@@ -47,8 +50,10 @@ class Front:
         self._tasks: set[asyncio.Task[None]] = set()
         self._settle_due = self._closed = False
         self._expiry: asyncio.TimerHandle | None = None
+        self._recorder = Recorder("front", RECORDER_SLOTS)
 
     async def __aenter__(self) -> Self:
+        self._recorder.open()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -56,6 +61,8 @@ class Front:
         try:
             await asyncio.gather(*self._tasks, return_exceptions=True)
         finally:
+            self._recorder.end("it was closed")
+            self._recorder.close()
             self._context.term()
 
     @property
@@ -77,7 +84,8 @@ class Front:
     @property
     def failure(self) -> str | None:
         """Why no request can be served now, if that is so."""
-        return self.refusal or (None if self._joined else "no worker is alive")
+        staying = any(not member.draining for member in list(self.dispatcher.router.members.values()))
+        return self.refusal or (None if staying else "no worker is alive")
 
     def prepare(self, prompt: Prompt, params: SamplingParams, scheduling: Scheduling, streaming: bool) -> list[Choice]:
         return make_choices(self.model, self.limits, prompt, params, scheduling, streaming)
@@ -142,6 +150,8 @@ class Front:
             if isinstance(reply, Update):
                 self.dispatcher.on_update(link.worker_id, reply, now_sec)
             elif self._joined.setdefault(reply.id, link) is link:
+                if not link.worker_id:
+                    self._recorder.note(Kind.JOINED, reply.id, reply.pid % 2**32)
                 link.worker_id = reply.id
                 self.dispatcher.join(reply, link.address, now_sec)
                 self._note_limits()
@@ -153,12 +163,17 @@ class Front:
         self._links.remove(link)
         if not self._joined.pop(link.worker_id, None):
             return
+        member = self.dispatcher.router.members[link.worker_id]
+        drained = member.draining and not member.requests
+        moved = self.dispatcher.moved
         self.dispatcher.leave(link.worker_id, time.monotonic())
         self._note_limits()
         if self._closed:
             self.dispatcher.take_commands()  # the worker may serve other fronts, so its peers must not hear of a loss
         else:
-            logger.warning("lost worker %s", link.worker_id)
+            if not drained:
+                logger.warning("lost worker %s", link.worker_id)
+            self._recorder.note(Kind.LOST, link.worker_id, self.dispatcher.moved - moved)
             self._settle()
 
     def _note_limits(self) -> None:

@@ -1,6 +1,7 @@
 """A worker process, from its start to its end."""
 
 import asyncio
+import logging
 import os
 import shutil
 import signal
@@ -9,12 +10,18 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import IO, cast
+from weakref import WeakSet
 
 import msgspec
 
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Failed, Launch, Loading, StartupReport
+from ekiden.flight import runs
+from ekiden.flight.reader import last_words
+
+logger = logging.getLogger(__name__)
 
 # -P keeps files in the user's working directory from shadowing modules.
 WORKER_COMMAND = (sys.executable, "-P", "-m", "ekiden.worker")
@@ -24,13 +31,32 @@ _EXIT_POLL_SEC = 0.01
 _MAX_TEMP_PATH_BYTES = 70
 
 
+@cache
+def _lifelines() -> WeakSet[IO[bytes]]:
+    """The pipes whose closing ends the workers. A forked child lets go of its copies, or they would never close."""
+    pipes: WeakSet[IO[bytes]] = WeakSet()
+
+    def let_go() -> None:
+        # Replaced instead of closed, so that the child's file objects cannot come to name other files.
+        with open(os.devnull, "wb") as nothing:
+            for pipe in pipes:
+                if not pipe.closed:
+                    os.dup2(nothing.fileno(), pipe.fileno(), inheritable=False)
+
+    os.register_at_fork(after_in_child=let_go)
+    return pipes
+
+
 class WorkerProcess:
     def __init__(self) -> None:
+        self._run = runs.this_run()
+        environment = {**os.environ, runs.RUN_VARIABLE: self._run.name}
         # In a session of its own Ctrl-C reaches only the front, which decides what ends.
         self._process = subprocess.Popen(
-            WORKER_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            WORKER_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True, env=environment
         )
         self._orders = cast(IO[bytes], self._process.stdin)
+        _lifelines().add(self._orders)
         self._reports = cast(IO[bytes], self._process.stdout)
         self._socket_folder = ""
         self._ready = False
@@ -75,11 +101,14 @@ class WorkerProcess:
 
     async def kill(self) -> str:
         """Make sure that it is gone, and say how it ended."""
+        hint = f"(see `ekiden inspect {self._run}`)"
         if (code := await self._wait_exit(EXIT_GRACE_SEC)) is not None:
-            return _describe_exit(code)
+            if code < 0 and (words := last_words(self._run, self._process.pid)):
+                logger.error("worker process %d: %s", self._process.pid, words)
+            return f"{_describe_exit(code)} {hint}"
         os.killpg(self._process.pid, signal.SIGKILL)
         await self._wait_exit(EXIT_GRACE_SEC)
-        return "stopped answering and was killed"
+        return f"stopped answering and was killed {hint}"
 
     def dismiss(self) -> None:
         """Ask the worker to exit."""
@@ -115,5 +144,7 @@ class WorkerProcess:
 
 def _describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
-        return "was killed (by a user, or for lack of memory)"
+        return "was killed, by a user or for lack of memory"
+    if code == -signal.SIGALRM:
+        return "made no progress for watchdog_timeout_sec and was ended"
     return f"ended on signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"

@@ -10,10 +10,10 @@ from ekiden.front.front import Front
 _OTHER_SIDE = {"context_servers": "generation", "generation_servers": "context"}
 
 
-def cluster_info(front: Front) -> dict[str, Any]:
+def cluster_info(front: Front, draining: bool = False) -> dict[str, Any]:
     dispatcher = front.dispatcher
     return {
-        "is_ready": not front.failure and has_minimal_instances(front),
+        "is_ready": not draining and not front.failure and has_minimal_instances(front),
         "current_workers": _sides(front),
         "minimal_instances": structs.asdict(front.minimal_instances),
         "workers": list(map(_describe, _members(front))),
@@ -34,11 +34,17 @@ def _members(front: Front) -> list[Member]:
 
 def _sides(front: Front) -> dict[str, list[dict[str, str]]]:
     """A worker with the role "both" counts on each side."""
-    workers = [{"worker_id": member.id, "role": member.info.role} for member in _members(front)]
+    workers = [{"worker_id": member.id, "role": member.info.role} for member in _members(front) if not member.draining]
     return {side: [one for one in workers if one["role"] != other] for side, other in _OTHER_SIDE.items()}
 
 
 def _describe(member: Member) -> dict[str, Any]:
     info = structs.asdict(member.info)
     del info["stats"], info["cached_blocks"], info["cache_version"]
-    return {**info, **structs.asdict(member.stats), "routed_requests": member.requests}
+    return {
+        **info,
+        **structs.asdict(member.stats),
+        "pool_shares": {"full": 1.0},  # every layer attends to the whole context
+        "routed_requests": member.requests,
+        "draining": member.draining,
+    }

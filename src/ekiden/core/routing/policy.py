@@ -24,6 +24,7 @@ class Member:
     requests: int = 0
     tokens: int = 0  # that those requests were submitted with
     queued_tokens: int = 0  # the part of them that it has yet to compute
+    draining: bool = False  # it finishes what it has, and gets nothing new
 
 
 class Weights(NamedTuple):

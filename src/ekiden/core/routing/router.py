@@ -105,7 +105,7 @@ class Router:
         for id in [id for id, tokens in cached.items() if tokens >= enough]:
             holder = self.members[id]
             tokens = cached[id] - holder.queued_tokens
-            if tokens > best_tokens and _same_pages(holder, worker):
+            if tokens > best_tokens and _same_pages(holder, worker) and not holder.draining:
                 best, best_tokens = holder, tokens
         return best
 
@@ -121,7 +121,11 @@ class Router:
 
 def _fitting(members: list[Member], prompt_len: int, longest: int) -> list[Member]:
     """A smaller worker would cut the reply short, and so make it depend on the choice."""
-    return [one for one in members if longest <= one.info.max_seq_len and prompt_len <= one.info.max_prompt_len]
+    return [
+        one
+        for one in members
+        if longest <= one.info.max_seq_len and prompt_len <= one.info.max_prompt_len and not one.draining
+    ]
 
 
 def _same_pages(a: Member, b: Member) -> bool:

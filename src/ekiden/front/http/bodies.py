@@ -1,5 +1,6 @@
 """Request bodies. A field is used, known to be harmless, or refused by name."""
 
+from itertools import chain
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -13,6 +14,7 @@ from ekiden.front.text.template import Conversation
 S = TypeVar("S", bound=Struct)
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default; a chat has none
+MAX_NESTING = 64
 
 # Bookkeeping for hosted services, which changes no reply.
 _HARMLESS = frozenset(
@@ -97,6 +99,8 @@ class Body:
             values = msgspec.json.decode(raw, type=dict[str, Any])
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise RequestError(f"the body is not a valid JSON object: {error}") from None
+        if raw.count(b"[") + raw.count(b"{") > MAX_NESTING:
+            _check_nesting(values)
         self._values = {key: value for key, value in values.items() if value is not None and key not in _HARMLESS}
         self._known: list[str] = []
         self.model = self._values.pop("model", None)
@@ -136,3 +140,12 @@ class Body:
     def _pop_fields(self, shape: type[Struct]) -> dict[str, Any]:
         self._known += shape.__struct_fields__
         return {key: self._values.pop(key) for key in shape.__struct_fields__ if key in self._values}
+
+
+def _check_nesting(values: dict[str, Any]) -> None:
+    level: list[Any] = [values]
+    for _ in range(MAX_NESTING):
+        inner = chain.from_iterable(one.values() if type(one) is dict else one for one in level)
+        level = [one for one in inner if type(one) in (dict, list)]
+    if level:
+        raise RequestError(f"the body nests arrays and objects more than {MAX_NESTING} deep")

@@ -27,10 +27,12 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
             status = 403
         case WorkerError():
             status = 503
+        case web.HTTPUnauthorized():
+            status, message, code = 401, error.text or error.reason, "invalid_api_key"
         case web.HTTPException():
             status, message = error.status, error.text or error.reason
         case _:
             logger.error("a request failed", exc_info=error)
             status, message = 500, "internal error; see the server's log"
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     return status, {"error": {"message": message, "type": kind, "param": getattr(error, "param", None), "code": code}}

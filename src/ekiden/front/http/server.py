@@ -15,30 +15,58 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ekiden.front.front import Front
-from ekiden.front.network import address_of
+from ekiden.front.http.access import Access
+from ekiden.front.http.admission import ADMISSION, Admission
+from ekiden.front.network import address_of, is_loopback
 
 logger = logging.getLogger(__name__)
 
-MakeApp = Callable[[Front], web.Application]
+MakeApp = Callable[[Front, Access], web.Application]
 
 _BACKLOG = 4096  # a benchmark opens all its connections at once
 _SHUTDOWN_TIMEOUT_SEC = 2.0
 _TEXT_THREADS = 2  # tokenizing takes hundreds of bytes a token, so few long bodies may do it at once
 
 
-async def _serve(listener: socket.socket, opening: AbstractAsyncContextManager[Front], make_app: MakeApp) -> None:
+async def _serve(
+    listener: socket.socket, opening: AbstractAsyncContextManager[Front], make_app: MakeApp, api_key: str | None
+) -> None:
     async with opening as front:
-        app = make_app(front)
+        on_loopback = is_loopback(address_of(listener).host)
+        if not (on_loopback or api_key):
+            logger.warning("whoever can reach %s can use this server; see --api-key", address_of(listener))
+        app = make_app(front, Access(api_key, on_loopback, front.options.allowed_hosts))
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_TIMEOUT_SEC)
         await runner.setup()
         try:
             await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+            terminated = _catch_one_sigterm()
             name = front.known_model.name if front.known_model else "the members' model"
             logger.info("serving %s at http://%s", name, address_of(listener))
-            await asyncio.Event().wait()  # until a signal cancels this
+            await terminated.wait()
+            await _drain(app[ADMISSION], front.options.drain_timeout_sec)
         finally:
             front.close()  # first, so that the clients of live requests are told why they end
             await runner.cleanup()
+
+
+def _catch_one_sigterm() -> asyncio.Event:
+    """The second one cancels the current task."""
+    caught, task = asyncio.Event(), asyncio.current_task()
+    assert task
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGTERM, lambda: task.cancel() if caught.is_set() else caught.set()
+    )
+    return caught
+
+
+async def _drain(admission: Admission, timeout_sec: float) -> None:
+    logger.info("draining %d requests for up to %g s; another signal stops at once", admission.pending, timeout_sec)
+    try:
+        async with asyncio.timeout(timeout_sec):
+            await admission.drain()
+    except TimeoutError:
+        logger.warning("the drain has timed out; see drain_timeout_sec")
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -46,13 +74,15 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
-def run_server(listener: socket.socket, opening: AbstractAsyncContextManager[Front], make_app: MakeApp) -> None:
-    """Serve until SIGINT or SIGTERM."""
+def run_server(
+    listener: socket.socket, opening: AbstractAsyncContextManager[Front], make_app: MakeApp, api_key: str | None
+) -> None:
+    """Serve until a signal. SIGINT stops at once; SIGTERM first lets the live requests finish."""
 
     async def main() -> None:
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(_TEXT_THREADS))
-        serving = asyncio.create_task(_serve(listener, opening, make_app))
+        serving = asyncio.create_task(_serve(listener, opening, make_app, api_key))
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, serving.cancel)
         with suppress(asyncio.CancelledError):

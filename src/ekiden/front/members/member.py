@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -11,12 +12,16 @@ from aiohttp import web
 from ekiden.core.cluster_config import Address, RegistryConfig
 from ekiden.core.errors import WorkerError
 from ekiden.front.front import Front
+from ekiden.front.http.access import Access
+from ekiden.front.http.admission import ADMISSION
 from ekiden.front.http.relay import Relay
 from ekiden.front.http.routes import make_app
+from ekiden.front.members.departure import announce_departure
 from ekiden.front.members.protocol import (
     DESCRIBE_PATH,
     INVITE_PATH,
     REGISTER_PATH,
+    WATCH_PATH,
     Description,
     Heartbeat,
     Invitation,
@@ -42,16 +47,18 @@ class Membership:
         # The name by which others reach it. With a registry, the route to that is a better guide.
         self._host = socket.gethostname() if is_wildcard(address.host) else address.host
 
-    def make_app(self, front: Front) -> web.Application:
+    def make_app(self, front: Front, access: Access) -> web.Application:
         self._front = front
-        app = make_app(front, Relay(front, self._sealer, lambda: self._host))
+        app = make_app(front, access, Relay(front, self._sealer, lambda: self._host))
         app.router.add_post(DESCRIBE_PATH, self._describe)
+        app.router.add_post(WATCH_PATH, partial(announce_departure, front, self._sealer))
         if registry := self._registry.address():
             front.keep(self._stay_registered(registry))
         return app
 
     async def _describe(self, request: web.Request) -> web.Response:
         question = self._sealer.open(await request.read(), Question)
+        request.app[ADMISSION].check_open()
         if self._front.failure:
             raise WorkerError(self._front.failure)
         model, [worker] = self._front.model, self._front.limits

@@ -2,6 +2,7 @@
 
 Discovery: the front posts a sealed `Question` to a member, which answers with a sealed `Description`.
 Registration: a member fetches an `Invitation` from the front, and posts back a sealed `Heartbeat`.
+Departure: the front posts a sealed `Question`, which a member answers with a sealed `Farewell` when it drains.
 """
 
 import aiohttp
@@ -17,6 +18,7 @@ from ekiden.front.members.key import Sealer
 DESCRIBE_PATH = "/cluster/describe"
 INVITE_PATH = "/cluster/invite"
 REGISTER_PATH = "/cluster/register"
+WATCH_PATH = "/cluster/watch"
 
 
 class Question(Struct):
@@ -32,6 +34,10 @@ class Description(Struct, kw_only=True):
     served_model_name: str
     spec: ModelSpec
     options: Options
+
+
+class Farewell(Struct):
+    nonce: str
 
 
 class Invitation(Struct):

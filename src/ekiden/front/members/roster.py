@@ -16,8 +16,10 @@ from ekiden.core.config import parse_options
 from ekiden.core.errors import EkidenError, StartupError
 from ekiden.core.messages import Role
 from ekiden.front.front import Front
+from ekiden.front.http.access import Access
 from ekiden.front.http.routes import make_app
 from ekiden.front.link import Link
+from ekiden.front.members.departure import await_departure
 from ekiden.front.members.protocol import DESCRIBE_PATH, Description, MemberError, Question, make_sealer, post
 from ekiden.front.members.registry import Registry
 from ekiden.front.model import Model, load_model
@@ -52,8 +54,8 @@ class Roster:
                     self._want(address, math.inf, role)
             yield self._front
 
-    def make_app(self, front: Front) -> web.Application:
-        app = make_app(front)
+    def make_app(self, front: Front, access: Access) -> web.Application:
+        app = make_app(front, access)
         if self._cluster.registry:
             app.add_routes(Registry(self._cluster.registry, self._sealer, self._on_heartbeat).routes())
         return app
@@ -79,7 +81,9 @@ class Roster:
             front.problems.pop(name, None)
             if has_minimal_instances(front):
                 front.refusal = None
+            departure = front.keep(await_departure(front, self._sealer, address, link.worker_id))
             await link.closed.wait()
+            departure.cancel()
         logger.info("%s has left", name)
         front.problems.pop(name, None)
         del self._wanted_until_sec[address]
