@@ -134,3 +134,10 @@ def test_only_workers_that_hold_the_whole_reply_are_candidates():
 def test_one_worker_needs_no_hashing(monkeypatch):
     monkeypatch.delattr(index, "block_keys")
     assert choose(make(worker("a", cached=PROMPT))) == "a"
+
+
+def test_a_draining_worker_is_neither_chosen_nor_fetched_from():
+    router = make(worker("a", cached=PROMPT), worker("b"), worker("c", role="context", cached=PROMPT))
+    router.members["a"].draining = router.members["c"].draining = True
+    route = router.route(submit())
+    assert (route.worker.id, route.fetch) == ("b", None)
