@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ekiden.core.errors import StartupError
-from ekiden.worker.kernels.cuda import attention, rowwise
+from ekiden.worker.kernels.cuda import attention, rotary, rowwise
 from ekiden.worker.kernels.cuda.attention_steps import PART_EXTRA
 from ekiden.worker.kernels.cuda.head import Head
 from ekiden.worker.kernels.cuda.hopper.attention import attend_wide
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch, load_together
-from ekiden.worker.kernels.cuda.matmul import Linear, multiply
+from ekiden.worker.kernels.cuda.matmul import Linear, absorb_rope_write, multiply
 from ekiden.worker.kernels.cuda.pieces import Cutter, Width
 from ekiden.worker.kernels.cuda.step import Needs, StepInputs, bucket_sizes
 from ekiden.worker.kernels.cuda.tiles import AttentionTile, attention_tiles
@@ -102,11 +102,15 @@ class CudaBackend(Backend[Linear]):
 
     def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: int) -> None:
         step, spec, head_tile = self._step, self.setup.spec, 16
-        self._add(
-            rowwise.rope_write, (step.size, triton.cdiv(spec.qkv_size, spec.head_dim * head_tile)),
-            step.rows, step.positions, step.slots, self._cache.page_table, self._cache.arena[0, layer],
-            qkv, rotations, *(norm or (None, None)), spec.norm_eps, HEAD_TILE=head_tile, **self._heads, **self._paging,
-        )  # fmt: skip
+        tables = (step.positions, step.slots, self._cache.page_table, self._cache.arena[0, layer], rotations)
+        sizes = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, **self._paging}
+        # A norm's sum must be taken by one kernel in every bucket.
+        if norm or not absorb_rope_write(self._launches[-1][1], qkv, tables, spec.head_dim, **sizes):
+            self._add(
+                rotary.rope_write, (step.size, triton.cdiv(spec.qkv_size, spec.head_dim * head_tile)),
+                step.rows, tables, qkv, *(norm or (None, None)), spec.norm_eps,
+                HEAD_TILE=head_tile, **self._heads, **self._paging,
+            )  # fmt: skip
 
     def attention(self, qkv: Tensor, layer: int, out: Tensor) -> None:
         step, spec, cutter = self._step, self.setup.spec, self.cutter

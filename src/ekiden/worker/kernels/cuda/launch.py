@@ -36,6 +36,8 @@ class Launch:
 
 def _kind(argument: Any) -> object:
     """What Triton compiles a variant for."""
+    if isinstance(argument, tuple):
+        return tuple(map(_kind, argument))
     return (argument.dtype, argument.data_ptr() % 16 == 0) if isinstance(argument, torch.Tensor) else type(argument)
 
 

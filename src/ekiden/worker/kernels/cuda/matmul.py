@@ -26,7 +26,6 @@ def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor, matrix: Linear, 
     outputs, inputs = weight.shape
     tile = choose_tile(gpu, most_rows, outputs, inputs, x.element_size(), out.element_size() / (1 + gated))
     grid = (triton.cdiv(outputs, tile.outputs), triton.cdiv(most_rows, tile.rows))
-    programs = (min(gpu.processors, grid[0] * grid[1]),)
     options = {
         "N": outputs, "K": inputs, "STRIDE": out.stride(0), "GATED": gated,
         "TM": tile.rows, "TN": tile.outputs, "TK": tile.inputs, "num_warps": tile.warps,
@@ -34,7 +33,8 @@ def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor, matrix: Linear, 
     if tile.kernel == "preloading":
         operands = strips(x[:most_rows], tile.rows, tile.inputs), strips(weight, tile.outputs, tile.inputs)
         # Uncapped, a program would claim all registers, and keep the small kernels off its processor.
-        return Launch(gpu, preloading, programs, rows, *operands, bias, out, STAGES=tile.stages, maxnreg=96, **options)
+        options |= {"STAGES": tile.stages, "maxnreg": 96}
+        return Launch(gpu, preloading, grid[:1], rows, *operands, bias, out, None, **options)
     options["num_stages"] = tile.stages
     if tile.kernel == "streaming":
         return Launch(gpu, streaming, grid, rows, x, weight, bias, out, **options)
@@ -42,7 +42,16 @@ def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor, matrix: Linear, 
     x_tiles, weight_tiles = describe(x, [tile.rows, tile.inputs]), describe(weight, [tile.outputs, tile.inputs])
     # A tile of float32 logits would not fit in shared memory beside the stages.
     out_tiles = None if out.dtype == torch.float32 else describe(out, [tile.rows, tile.outputs >> gated])
+    programs = (min(gpu.processors, grid[0] * grid[1]),)
     return Launch(gpu, persistent, programs, rows, x_tiles, weight_tiles, bias, out, out_tiles, **options)
+
+
+def absorb_rope_write(product: Launch, qkv: Tensor, tables: tuple[Tensor, ...], head_dim: int, **sizes: int) -> bool:
+    """Have the product that makes `qkv` rotate and cache its heads, if each of its programs holds just one."""
+    if product.kernel is not preloading or product.args[-2] is not qkv or product.options["TN"] != head_dim:
+        return False
+    product.args, product.options = (*product.args[:-1], tables), product.options | sizes
+    return True
 
 
 @triton.jit

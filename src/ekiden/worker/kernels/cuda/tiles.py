@@ -20,8 +20,7 @@ class Tile(NamedTuple):
 _FEW_ROWS = Tile("streaming", 16, 32, 256, 4)
 _MOST_PRELOADING_ROWS = 32
 _STAGE_WEIGHTS = 8192
-# By width. The narrow tiles leave room for a program of attention.
-_ONE_WAVE_STAGES = {16: 6, 32: 7, 64: 12}
+_LEAST_STAGES = 4
 _MANY_ROWS = [
     Tile("persistent", 128, 256, 64, 4, 8),
     Tile("persistent", 128, 128, 64, 6, 8),
@@ -42,30 +41,31 @@ def fit(gpu: Gpu, tile: Tile, input_bytes: int, output_bytes: float) -> Tile:
 
 
 def _preloading_tile(gpu: Gpu, rows: int, outputs: int, inputs: int) -> Tile:
-    """The stages take more than half of a processor's shared memory: with dependent launch, programs that could share
-    a processor crowd onto those that the kernel before left first."""
+    """What a product leaves free, of processors and of their shared memory, lets the next kernels start loading."""
 
     def waves(width: int) -> int:
         return int(cdiv(outputs, width * gpu.processors))
 
     if waves(64) > 1:
-        width = min((64, 32), key=lambda width: width * waves(width))
+        # Two programs to a processor, so that one loads while the other starts or ends.
+        width, share = min((64, 32), key=lambda width: (rows + width) * waves(width)), 0.48
     elif inputs > outputs:
-        # A long sum is slow to add in order, so it is spread over every processor.
-        width = next(width for width in (16, 32, 64) if waves(width) == 1)
+        # A long sum is slow to add in order: one program on every processor, too large for a second to crowd it.
+        width, share = next(width for width in (16, 32, 64) if waves(width) == 1), 0.64
     else:
-        # A short one needs only half of them, and on the others the next kernels can start loading.
-        width = next((width for width in (64, 32) if cdiv(outputs, width) >= 0.45 * gpu.processors), 16)
+        # A short one needs only a third of the processors.
+        width = next((width for width in (64, 32) if 3 * cdiv(outputs, width) >= gpu.processors), 16)
+        share = 1.0 if width == 64 else 0.64
     depth = _STAGE_WEIGHTS // width
-    stages = _ONE_WAVE_STAGES[width] if waves(width) == 1 else _ONE_WAVE_STAGES[64]
-    return Tile("preloading", max(rows, 8), width, depth, min(stages, cdiv(inputs, depth) * waves(width)))
+    stages = max(int(share * gpu.shared_bytes) // (2 * (rows + width) * depth), _LEAST_STAGES)
+    return Tile("preloading", rows, width, depth, min(stages, cdiv(inputs, depth)))
 
 
 def choose_tile(gpu: Gpu, rows: int, outputs: int, inputs: int, input_bytes: int, output_bytes: float) -> Tile:
     if input_bytes == 4:
         return Tile("streaming", 16, 64, 32, 3)
     if gpu.hopper and rows <= _MOST_PRELOADING_ROWS and inputs % STRIP.value == 0:
-        return fit(gpu, _preloading_tile(gpu, rows, outputs, inputs), input_bytes, output_bytes)
+        return fit(gpu, _preloading_tile(gpu, max(rows, 8), outputs, inputs), input_bytes, output_bytes)
     if rows <= _FEW_ROWS.rows:
         return fit(gpu, _FEW_ROWS, input_bytes, output_bytes)
 

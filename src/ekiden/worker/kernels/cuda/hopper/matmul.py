@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, mma_v2
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ekiden.worker.kernels.cuda import rotary
 from ekiden.worker.kernels.cuda.epilogue import activate, store
 from ekiden.worker.kernels.cuda.hopper.ring import await_empty, await_full, barriers, copy_tile, give_back
 
@@ -27,22 +28,20 @@ def strips(matrix: Tensor, rows: int, inputs: int) -> TensorDescriptor:
 
 @gluon.jit
 def _fetch(
-    x: tl.tensor, weight: tl.tensor, inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, TILES: tl.constexpr,
-    STEPS: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor, weight: tl.tensor, inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, TURNS: tl.constexpr
+) -> None:
+    STAGES: tl.constexpr = weights.shape[0]
     STRIPS: tl.constexpr = weights.shape[1]
-    turns = gl.cdiv(TILES - gl.program_id(0), gl.num_programs(0)) * STEPS
-    early, filled = gl.minimum(turns, weights.shape[0]), ring[0]
-    for turn in range(turns):
-        stage, strip = await_empty(ring, turn), turn % STEPS * STRIPS
-        tile = gl.program_id(0) + turn // STEPS * gl.num_programs(0)
+    first_output, filled = gl.program_id(0) * weights.shape[2], ring[0]
+    for turn in range(TURNS):
+        stage = await_empty(ring, turn)
         mbarrier.expect(filled.index(stage), weight.block_type.nbytes + x.block_type.nbytes)
-        copy_tile(weight, [strip, tile * weights.shape[2], 0], filled.index(stage), weights.index(stage))
-        if turn + 1 == early:
+        copy_tile(weight, [turn * STRIPS, first_output, 0], filled.index(stage), weights.index(stage))
+        if turn + 1 == STAGES:
             tl.extra.cuda.gdc_wait()
             for owed in range(turn):
-                copy_tile(x, [owed % STEPS * STRIPS, 0, 0], filled.index(owed), inputs.index(owed))
-        copy_tile(x, [strip, 0, 0], filled.index(stage), inputs.index(stage), turn + 1 >= early)
+                copy_tile(x, [owed * STRIPS, 0, 0], filled.index(owed), inputs.index(owed))
+        copy_tile(x, [turn * STRIPS, 0, 0], filled.index(stage), inputs.index(stage), turn + 1 >= STAGES)
 
 
 @gluon.jit
@@ -61,22 +60,33 @@ def _add_stage(weights: tl.tensor, inputs: tl.tensor, sums: tl.tensor) -> tl.ten
 @gluon.jit
 def _multiply(
     row_count: tl.tensor, inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    TILES: tl.constexpr, STEPS: tl.constexpr, N: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr,
+    tables: tl.tensor, TURNS: tl.constexpr, N: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     TN: tl.constexpr = weights.shape[2]
     TM: tl.constexpr = inputs.shape[2]
-    SUMS: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1], [16, 8])
-    RESULTS: tl.constexpr = gl.BlockedLayout([1, 2], [4, 8], [gl.num_warps(), 1], [1, 0])
-    rows, turn = gl.load(row_count), 0
-    for tile in range(gl.program_id(0), TILES, gl.num_programs(0)):
-        sums = gl.zeros([TN, TM], gl.float32, SUMS)
-        for _ in range(STEPS):
-            stage = await_full(ring, turn)
-            sums = _add_stage(weights.index(stage), inputs.index(stage), sums)
-            give_back(ring, stage)
-            turn += 1
-        output = tile * TN + gl.arange(0, TN, gl.SliceLayout(0, RESULTS))
-        values = activate(gl.convert_layout(gl.permute(sums, [1, 0]), RESULTS), bias, output, N, GATED)
+    RESULTS: tl.constexpr = gl.BlockedLayout([1, 2], [32 * 4 // TN, TN // 4], [gl.num_warps(), 1], [1, 0])
+    tile, rows = gl.program_id(0), gl.load(row_count)
+    if HEADS > 0:
+        row = gl.arange(0, TM, gl.SliceLayout(1, RESULTS))[:, None]
+        pair = gl.arange(0, TN // 2, gl.SliceLayout(0, RESULTS))[None, :]
+        found = rotary.look_up(tables, row, row < rows, pair, TN, PAGE, PAGE_STRIDE, TABLE_WIDTH)
+    sums = gl.zeros([TN, TM], gl.float32, gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1], [16, 8]))
+    for turn in range(TURNS):
+        stage = await_full(ring, turn)
+        sums = _add_stage(weights.index(stage), inputs.index(stage), sums)
+        give_back(ring, stage)
+    output = tile * TN + gl.arange(0, TN, gl.SliceLayout(0, RESULTS))
+    values = activate(gl.convert_layout(gl.permute(sums, [1, 0]), RESULTS), bias, output, N, GATED)
+    if HEADS > 0:
+        # Rounded as if it had been stored, for the same bits as a larger step.
+        halves = gl.reshape(values.to(out.dtype.element_ty).to(gl.float32), [TM, 2, TN // 2])
+        low, high = gl.split(gl.permute(halves, [0, 2, 1]))
+        low, high = gl.convert_layout(low, RESULTS), gl.convert_layout(high, RESULTS)
+        query_at = out + row * STRIDE + tile * TN + pair
+        rotary.rotate_and_store(low, high, tile, found, query_at, row < rows, HEADS, KV_HEADS, TN, PAGE)
+    else:
         row = gl.arange(0, TM, gl.SliceLayout(1, values.type.layout))
         column = tile * values.shape[1] + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
         store(out, values, row, column, rows, N // 2 if GATED else N, STRIDE)
@@ -84,21 +94,24 @@ def _multiply(
 
 @gluon.jit
 def preloading(
-    row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, N: tl.constexpr,
-    K: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
-    STAGES: tl.constexpr, EARLY: tl.constexpr,
+    row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, tables: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
+    TK: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr, HEADS: tl.constexpr = 0, KV_HEADS: tl.constexpr = 0,
+    PAGE: tl.constexpr = 0, PAGE_STRIDE: tl.constexpr = 0, TABLE_WIDTH: tl.constexpr = 0,
 ) -> None:  # fmt: skip
-    STEPS: tl.constexpr = (K + TK - 1) // TK
-    TILES: tl.constexpr = (N + TN - 1) // TN
+    """One tile of outputs. Given `HEADS`, a tile is a head, and is rotated and cached as by `rope_write`."""
+    TURNS: tl.constexpr = (K + TK - 1) // TK
+    gl.static_assert(STAGES <= TURNS)
     tl.extra.cuda.gdc_launch_dependents()
     weights = gl.allocate_shared_memory(weight.dtype, [STAGES, TK // STRIP, TN, STRIP], weight.layout)
     inputs = gl.allocate_shared_memory(x.dtype, [STAGES, TK // STRIP, TM, STRIP], x.layout)
     ring = barriers(STAGES, 1, 1)
     gl.warp_specialize(
         [
-            (_fetch, (x, weight, inputs, weights, ring, TILES, STEPS)),
-            (_multiply, (row_count, inputs, weights, ring, bias, out, TILES, STEPS, N, STRIDE, GATED)),
+            (_fetch, (x, weight, inputs, weights, ring, TURNS)),
+            (_multiply, (row_count, inputs, weights, ring, bias, out, tables, TURNS, N, STRIDE, GATED,
+                         HEADS, KV_HEADS, PAGE, PAGE_STRIDE, TABLE_WIDTH)),
         ],
         worker_num_warps=[TN // 16],
         worker_num_regs=[128],
-    )
+    )  # fmt: skip
