@@ -1,6 +1,5 @@
 """A prefix that several requests share is read once for them all, and gives each the bits that it gets alone."""
 
-import numpy as np
 import pytest
 
 from tests.support.backends import cases, is_interpreted
@@ -8,14 +7,6 @@ from tests.support.checkpoints import save_random_model
 from tests.support.driver import drive, random_tokens, request
 
 TRITON = [case for case in cases("bfloat16", "float16") if case.values[0]["kernels"] == "cuda"]
-
-
-def tell_of_pages(runner, monkeypatch):
-    def forward(plan, original=runner.forward):
-        runner.ops.note_pages(*np.array(plan.table_writes, np.int32).reshape(-1, 3).T)
-        original(plan)
-
-    monkeypatch.setattr(runner, "forward", forward)
 
 
 def tree_of_prompts(trunk, branch, requests):
@@ -27,7 +18,7 @@ def tree_of_prompts(trunk, branch, requests):
 
 
 @pytest.mark.parametrize("options", TRITON)
-def test_shared_prefixes_change_no_bit(tmp_path, monkeypatch, options):
+def test_shared_prefixes_change_no_bit(tmp_path, options):
     small, block = is_interpreted(options), {"float16": 16, "bfloat16": 128}[options["dtype"]]
     sizes = (
         {"num_hidden_layers": 1, "num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 16} if small else {}
@@ -37,7 +28,6 @@ def test_shared_prefixes_change_no_bit(tmp_path, monkeypatch, options):
     submits = [request(prompt, max_tokens=3 if small else 40, logprobs=2) for prompt in prompts]
     limits = {"max_batch_size": 256, "kv": {"tokens_per_block": block, "max_tokens": 100_000}}
     with drive(tmp_path, **limits, **options) as driver:
-        tell_of_pages(driver.worker.runner, monkeypatch)
         cutter = driver.worker.runner.ops.cutter
         alone = driver.restart().run_each(submits)
         assert cutter.shared_parts == 0
