@@ -16,7 +16,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability, dtype):
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability), dtype]
     done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    own = {"preloading", "attend_wide"} if capability == 90 else {"streaming"}
+    own = {"preloading"} if capability == 90 else {"streaming"}
     assert own | {"attend", "choose"} <= set(done.stdout.split())
 
 

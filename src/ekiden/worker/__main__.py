@@ -39,7 +39,7 @@ def leave(launched: Future[Launch], status: int) -> NoReturn:
         with suppress(OSError):
             for path in folder.iterdir():
                 if path.is_socket():
-                    path.unlink()
+                    path.unlink(missing_ok=True)
             folder.rmdir()
     # The system takes back all else at once; an orderly exit would wait for a step or a compiler.
     os._exit(status)

@@ -1,4 +1,4 @@
-"""The steps of attention that its kernels share, and that give all of them the same bits.
+"""The steps of attention that give prefill, decode and split histories the same bits.
 
 Keys are taken a tile at a time, and tiles are grouped in segments at fixed absolute positions. Each segment is
 reduced from scratch and the segments are merged in order, whether one program does them all or each has its own.

@@ -15,7 +15,6 @@ from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.cuda import attention, rotary, rowwise
 from ekiden.worker.kernels.cuda.attention_steps import PART_EXTRA
 from ekiden.worker.kernels.cuda.head import Head
-from ekiden.worker.kernels.cuda.hopper.attention import attend_wide
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch, load_together
 from ekiden.worker.kernels.cuda.matmul import Linear, absorb_rope_write, multiply
 from ekiden.worker.kernels.cuda.pieces import Cutter, Width
@@ -83,7 +82,6 @@ class CudaBackend(Backend[Linear]):
         self._replays = [self._variants(size, step) for size, step in zip(self._sizes, steps, strict=True)]
 
     def note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
-        """Learn of writes to the page table. Told of all, the back end reads a shared prefix once; of none, never."""
         self.cutter.note_pages(slots, blocks, pages)
 
     def replay(self, batch: Batch) -> None:
@@ -151,11 +149,8 @@ class CudaBackend(Backend[Linear]):
         """Programs loop over their work, so the grid need not cover more than the usual number of `pieces`."""
         args = (span, self._step.work, self._segment_ends, self._cache.page_table, pages, qkv, out, self._parts)
         options = {**self._heads, **self._paging, "num_warps": tile.warps, "level": level}
-        if tile.specialized:
-            self._add(attend_wide, (self._gpu.processors,), *args, STAGES=tile.stages, **options)
-        else:
-            grid = (pieces * self.setup.spec.kv_heads,)
-            self._add(attention.attend, grid, *args, LINES=tile.lines, num_stages=tile.stages, **options)
+        grid = (pieces * self.setup.spec.kv_heads,)
+        self._add(attention.attend, grid, *args, LINES=tile.lines, num_stages=tile.stages, **options)
 
     def _rowwise(self, kernel: Any, *args: Any) -> None:
         width = self.setup.spec.hidden_size

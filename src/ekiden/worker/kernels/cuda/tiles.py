@@ -82,7 +82,6 @@ class AttentionTile(NamedTuple):
     lines: int
     warps: int
     stages: int
-    specialized: bool = False  # for Hopper's own kernel
 
 
 def attention_tiles(gpu: Gpu, group: int, head_dim: int, element_bytes: int) -> tuple[AttentionTile, AttentionTile]:
@@ -91,8 +90,6 @@ def attention_tiles(gpu: Gpu, group: int, head_dim: int, element_bytes: int) -> 
     if element_bytes == 4 or head_dim > 128:
         return (AttentionTile(lines, 4, 1),) * 2
     narrow = AttentionTile(lines, 4, 3)
-    if gpu.hopper and head_dim >= 64 and lines <= 128:
-        return narrow, AttentionTile(128, 4, 4, specialized=True)
     if gpu.shared_bytes > 160 * 1024:
         return narrow, AttentionTile(max(lines, 128), 8, 3)
     return narrow, AttentionTile(max(lines, 64), 4, 2)
