@@ -78,6 +78,8 @@ def test_a_gpu_read_is_reported_only_once_its_stream_has_drained(export, keep, m
 @pytest.mark.slow
 @devices
 def test_a_mapping_outlives_its_killed_owner_until_the_copy_ends(keep, new_folder, monkeypatch, device):
+    """On a GPU it reads the free memory, so nothing else may use that GPU."""
+
     def released():
         return torch.cuda.mem_get_info()[0] >= before if device == "cuda" else mapped_arenas() == before
 

@@ -21,7 +21,7 @@ def bench(
     ] = None,
     url: Annotated[str | None, Option(help="Measure this OpenAI server instead of starting an engine.")] = None,
     served_model_name: Annotated[str | None, Option(help="With --url: which model, if it has several.")] = None,
-    api_key: Annotated[str | None, Option(help="With --url: sent as a bearer token.")] = None,
+    api_key: Annotated[str | None, Option(envvar="EKIDEN_API_KEY", help="With --url: the bearer token.")] = None,
     input_len: Annotated[int, Option(min=1, help="Random tokens in each prompt, after any shared prefix.")] = 128,
     output_len: Annotated[int, Option(min=1, help="Tokens to generate for each request.")] = 128,
     requests: Annotated[int, Option(min=1, help="How many requests to send.")] = 32,
