@@ -52,8 +52,9 @@ def test_a_request_moved_in_mid_prompt_is_scored_afresh_and_its_lost_time_counts
     dispatcher.leave("a", 2)
     again = dispatcher.take_commands()["b"][-1]
     assert (again.tokens, again.sampling.prompt_logprobs) == (PROMPT, 1)
-    dispatcher.on_update("b", Update(Stats(), [(again.id, [SCORE] * 999)], [Started(again.id, 0, 1.0, 2.0)]), 3)
+    dispatcher.on_update("b", Update(Stats(), [(again.id, [SCORE] * 999)], [Started(again.id, 512, 1.0, 2.0)]), 3)
     assert (len(request.prompt_scores), request.started.queue_ms) == (999, 2001.0)
+    assert request.started.cached_tokens == 0, "the first attempt may have computed those"
 
 
 def test_a_request_moves_twice_at_most():

@@ -190,5 +190,7 @@ def _start(request: Request, started: Started, now_sec: float) -> None:
     request.route.start()
     if request.started_sec is None:  # only the attempt that gave the first token says how the prompt went
         lost_ms = 1000 * (request.placed_sec - request.arrived_sec)
-        request.started = structs.replace(started, queue_ms=started.queue_ms + lost_ms)
+        # After a move, what is cached may be the earlier attempt's own work.
+        cached_tokens = 0 if request.moves else started.cached_tokens
+        request.started = structs.replace(started, queue_ms=started.queue_ms + lost_ms, cached_tokens=cached_tokens)
         request.started_sec = now_sec
