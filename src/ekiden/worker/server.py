@@ -29,6 +29,7 @@ class Server:
     def __init__(self, worker: Worker, launch: Launch) -> None:
         self._worker, self._engine, self._recorder = worker, worker.engine, worker.recorder
         self._fronts: dict[bytes, Hello] = {}
+        self._dropped_client = False
         self._decoder = msgspec.msgpack.Decoder(list[Command | handoff.ReaderMessage])
         self._encoder = msgspec.msgpack.Encoder()
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
@@ -57,7 +58,9 @@ class Server:
                 self._poller.poll(None if self._engine.idle else TICK_MS)
             self._recorder.enter(Kind.RECEIVE)
             self._listen_for(0)
-            busy = self._worker.step(self._flush)
+            self._dropped_client = False
+            # Dropping a client changes the stats after some fronts were sent them, so it takes another turn.
+            busy = self._worker.step(self._flush) or self._dropped_client
 
     def _listen(self, host: str, cluster_key: str | None) -> int:
         # A listener keeps the options that were set when it was bound, so the private socket stays unguarded.
@@ -154,5 +157,6 @@ class Server:
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
+            self._dropped_client = True
             self._fronts.pop(client, None)
             self._engine.drop_client(client, time.monotonic())
