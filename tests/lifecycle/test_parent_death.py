@@ -42,10 +42,12 @@ def stall(self, name):
 worker.WorkerRecorder.stage = stall
 worker.main()
 """
+# The child itself says that it runs: Python drops a Ctrl-C that reaches it while it is still being forked.
+CHILD = "import time; print('started', flush=True); time.sleep(600)"
 CHILDREN = {
-    "fork": "os.fork() or time.sleep(600)",
-    "multiprocessing": "multiprocessing.get_context('fork').Process(target=time.sleep, args=(600,)).start()",
-    "spawn": "multiprocessing.get_context('spawn').Process(target=time.sleep, args=(600,)).start()",
+    "fork": f"os.fork() or exec({CHILD!r})",
+    "multiprocessing": f"multiprocessing.get_context('fork').Process(target=exec, args=({CHILD!r},)).start()",
+    "spawn": f"multiprocessing.get_context('spawn').Process(target=exec, args=({CHILD!r},)).start()",
 }
 SIGNALS = pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["sigkill", "ctrl-c"])
 
@@ -120,7 +122,7 @@ def test_at_every_stage(weights, tmp_path, temp_folder, kind, stage, number):
 @SIGNALS
 @pytest.mark.parametrize("child", CHILDREN)
 def test_a_script_with_children_of_its_own(model, tmp_path, temp_folder, child, number):
-    then = f"{CHILDREN[child]}\nprint('started', flush=True)\ntime.sleep(600)"
+    then = f"{CHILDREN[child]}\ntime.sleep(600)"
     script = SCRIPT.format(command=scripted_worker.COMMAND, model=str(model), options={"workers": 2}, then=then)
     with parent(script, tmp_path, temp_folder) as (process, output):
         eventually(lambda: "started" in output())
