@@ -1,3 +1,4 @@
+import signal
 from functools import cache
 
 import pytest
@@ -18,3 +19,8 @@ def checkpoint(tmp_path_factory):
     from tests.support.checkpoints import save_random_model
 
     return cache(lambda family: save_random_model(tmp_path_factory.mktemp(family), family))
+
+
+def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, and the children that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

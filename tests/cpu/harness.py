@@ -30,11 +30,12 @@ class Model:
         spec = parse_spec(config)
         self.ops = open_backend(backend, Setup(spec, dtype, CPU, threads, block, slots * positions, slots, positions))
         self.decoder = Decoder(self.ops, load_weights(RandomWeights(dtype, CPU), self.ops, lambda *_: None))
-        pages = slots * positions // block
-        arena = torch.full((pages, spec.layers, 2, spec.kv_heads, block * spec.head_dim), torch.nan, dtype=dtype)
-        table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).int().view(slots, -1)
+        setup, groups = self.ops.setup, len(self.ops.setup.layout.windows)
+        pages = groups * slots * positions // block
+        arena = torch.full((pages, *setup.page_shape), torch.nan, dtype=setup.cache_dtype)
+        table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).int().view(groups, slots, -1)
         self.cache = Cache(arena, table, torch.zeros(slots, dtype=torch.int32))
-        self.ops.record(self.decoder.forward, self.cache)
+        self.ops.record(self.decoder.forward, self.cache, self.decoder.weights.head)
 
     def __enter__(self):
         return self
@@ -50,7 +51,7 @@ class Model:
             pieces = [piece for piece in pieces if piece[2]]
             batch = make_batch(pieces)
             self.ops.replay(batch)
-            last = self.ops.logits(self.decoder.hidden, batch.starts[1:] - 1, self.decoder.weights.head)
+            last = self.ops.logits(self.decoder.hidden, batch.starts[1:] - 1)
             for index, (slot, _, _) in enumerate(pieces):
                 hidden[slot].append(self.decoder.hidden[batch.starts[index] : batch.starts[index + 1]].clone())
                 logits[slot] = last[index].clone()

@@ -51,8 +51,10 @@ def check_rounding(dtype):
     width = 256
     patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(-1, width)
     with Model("cpu", dtype, config={**CONFIG, "hidden_size": width}) as model:
-        residual, delta, out, weight = (*(model.ops.buffer(width) for _ in range(3)), torch.ones(width, dtype=dtype))
-        model.ops.record(lambda: model.ops.add_norm(residual, delta, weight, out), model.cache)
+        residual, delta, out, weight = (*(model.ops.buffer(width) for _ in range(3)), torch.ones(width))
+        model.ops.record(
+            lambda: model.ops.add_norm(residual, delta, weight, out), model.cache, model.decoder.weights.head
+        )
         for other in (patterns.roll(1), patterns.roll(4, 0), patterns.flip(1) * -0.37):
             residual[: len(patterns)], delta[: len(patterns)] = patterns, other
             model.ops.replay(make_batch([(0, 0, [0] * len(patterns))]))

@@ -18,7 +18,7 @@ def test_nan_in_a_page_fails_its_request_alone_and_is_never_cached(checkpoint, o
         victim_id, bystander_id = driver.submit(victim), driver.submit(bystander)
         driver.step()
         # Mid-prompt, when no token is due that would show the damage.
-        _, _, first_page = plans[0].table_writes[0]
+        *_, first_page = plans[0].table_writes[0]
         driver.worker.runner.cache.arena[first_page, 0, half] = float("nan")
         driver.drain()
 

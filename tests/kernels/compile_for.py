@@ -36,14 +36,13 @@ def compiled_kernels(capability, dtype, config=CONFIG, max_rows=1024):
         ops = backend.CudaBackend(Setup(spec, dtype, cpu, 2, 64, max_rows, 64, 4096))
     decoder = Decoder(ops, load_weights(RandomWeights(dtype, cpu), ops, lambda *_: None))
     arena = torch.empty(2, spec.layers, 2, spec.kv_heads, 64 * spec.head_dim, dtype=dtype)
-    cache = Cache(arena, torch.zeros(64, 64, dtype=torch.int32), torch.zeros(64, dtype=torch.int32))
+    cache = Cache(arena, torch.zeros(1, 64, 64, dtype=torch.int32), torch.zeros(64, dtype=torch.int32))
     ops.asynchronous = True
     with (
         mock.patch.object(launch.Launch, "__call__", lambda x: launches.append(x)),
         mock.patch.object(backend, "_capture"),
     ):
-        ops.head_matrix = decoder.weights.head
-        ops.record(decoder.forward, cache)
+        ops.record(decoder.forward, cache, decoder.weights.head)
     return {x.kernel.warmup(*x.args, grid=x.grid, **x.options): x for x in launches}
 
 

@@ -25,8 +25,7 @@ def backend(request, tmp_path_factory):
     )
     with drive(folder, load_format="dummy", **request.param) as driver:
         ops = driver.worker.runner.ops
-        head = ops.pack(torch.zeros(vocab_size, 16, device=ops.setup.device))
-        buffer = ops.logits(ops.buffer(16).zero_(), np.zeros(32, np.int32), head)
+        buffer = ops.logits(ops.buffer(16).zero_(), np.zeros(32, np.int32))
         yield ops, lambda values: buffer[: len(values)].copy_(values)
 
 

@@ -42,7 +42,7 @@ class FakeRunner:
         self.table, self.last_tokens, self.sampling = {}, {}, {}
 
     def written_pages(self, plan):
-        table = self.table | {(slot, block): page for slot, block, page in plan.table_writes}
+        table = self.table | {(slot, block): page for _, slot, block, page in plan.table_writes}
         return {target for _, target in plan.page_copies} | {
             table[slot, position // self.block_size]
             for slot, end, count in zip(plan.slots, plan.ends, plan.counts, strict=True)
@@ -51,7 +51,7 @@ class FakeRunner:
 
     def run(self, plan):
         self.sampling |= {admission.slot: admission.sampling for admission in plan.admissions}
-        self.table |= {(slot, block): page for slot, block, page in plan.table_writes}
+        self.table |= {(slot, block): page for _, slot, block, page in plan.table_writes}
         for source, target in plan.page_copies:
             self.pages[target] = list(self.pages[source])
         result, tokens, rows = StepResult([]), iter(plan.tokens), []

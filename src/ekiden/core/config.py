@@ -12,14 +12,26 @@ from ekiden.core.errors import StartupError, suggest
 logger = logging.getLogger(__name__)
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Bytes = Annotated[int, Meta(ge=0, le=2**60)]
 
 
 class KvCacheConfig(Struct, frozen=True, kw_only=True):
     max_tokens: Positive | None = None
     free_gpu_memory_fraction: Annotated[float, Meta(gt=0, le=1)] = 0.9
     tokens_per_block: Literal[16, 32, 64, 128] = 64
+    dtype: Literal["auto", "fp8"] = "auto"
+    max_attention_window: Annotated[tuple[Positive, ...], Meta(min_length=1)] | None = None
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
+    host_cache_size: Bytes = 0
+    disk_cache_size: Bytes = 0
+    disk_cache_path: str | None = None
+
+
+class SpeculativeConfig(Struct, frozen=True, kw_only=True):
+    decoding_type: Literal["SA", "NGram", "Draft_Target", "Eagle3"] = "SA"
+    max_draft_len: Annotated[int, Meta(ge=0, le=32)] | None = None
+    speculative_model: str | None = None
 
 
 class CacheTransceiverConfig(Struct, frozen=True, kw_only=True):
@@ -33,10 +45,13 @@ class Options(Struct, frozen=True, kw_only=True):
     tokenizer: str | None = None
     chat_template: str | None = None
     skip_tokenizer_init: bool = False
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
     # Read by the worker.
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     kernels: Literal["auto", "reference", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantization: Literal["fp8", "int8"] | None = None
     load_format: Literal["auto", "dummy"] = "auto"
     cpu_threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     max_batch_size: Annotated[int, Meta(ge=1, le=2**15)] = 2048
@@ -46,6 +61,7 @@ class Options(Struct, frozen=True, kw_only=True):
     disable_overlap_scheduler: bool = False
     watchdog_timeout_sec: Annotated[float, Meta(ge=0.1, le=10**7)] = 60.0
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    speculative_config: SpeculativeConfig = SpeculativeConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
 
     def step_tokens(self, on_cpu: bool) -> int:
@@ -86,14 +102,7 @@ LACKING: dict[str, tuple[str, tuple[object, ...]]] = {
     "max_beam_width": ("beam search", (1,)),
     "moe_expert_parallel_size": ("expert parallelism", (1,)),
     "pipeline_parallel_size": ("pipeline parallelism", (1,)),
-    "quantization": ("quantization", ()),
-    "speculative_config": ("speculative decoding", ()),
     "tensor_parallel_size": ("tensor parallelism", (1,)),
-    "kv_cache_config.disk_cache_path": ("a disk tier of the KV cache", ()),
-    "kv_cache_config.disk_cache_size": ("a disk tier of the KV cache", (0,)),
-    "kv_cache_config.dtype": ("a quantized KV cache", ("auto",)),
-    "kv_cache_config.host_cache_size": ("a host tier of the KV cache", (0,)),
-    "kv_cache_config.max_attention_window": ("sliding-window attention", ()),
 }
 
 

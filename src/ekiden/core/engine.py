@@ -156,8 +156,8 @@ class Engine:
                 self._scheduler.end(sequence, now_sec)
             self.lender.on_progress(sequence, result.prompt_scores.get(entry, []), now_sec)
             return
-        if token < 0:
-            self._finish(sequence, "error", now_sec, NOT_FINITE_MESSAGE)
+        if token < 0 or entry in result.errors:
+            self._finish(sequence, "error", now_sec, result.errors.get(entry, NOT_FINITE_MESSAGE))
             return
         update = self._updates[sequence.client]
         if entry in result.prompt_scores:

@@ -73,7 +73,7 @@ class KvCache:
 
     def begin(self, sequence: Sequence, plan: Plan) -> None:
         """Tell the runner of the pages, and start the next one from a copy if part of its block is cached."""
-        plan.table_writes += [(sequence.slot, index, page) for index, page in enumerate(sequence.pages)]
+        plan.table_writes += [(0, sequence.slot, index, page) for index, page in enumerate(sequence.pages)]
         index = sequence.computed // self.block_size
         source, matching = self._find_partial(sequence, index)
         if matching:
@@ -90,7 +90,7 @@ class KvCache:
 
     def grow(self, sequence: Sequence, plan: Plan) -> None:
         sequence.pages.append(self.pool.allocate())
-        plan.table_writes.append((sequence.slot, len(sequence.pages) - 1, sequence.pages[-1]))
+        plan.table_writes.append((0, sequence.slot, len(sequence.pages) - 1, sequence.pages[-1]))
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the blocks that are now whole and confirmed."""

@@ -46,6 +46,7 @@ class Launch(Struct):
     role: Role = "both"
     share: Share = Share()
     peering: Peering | None = None
+    tokenizer_file: str | None = None  # its tokenizer.json, which grammars need
 
 
 class Loading(Struct, tag=True):
@@ -69,7 +70,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How to choose tokens and when to stop, with every default already resolved by the front.
 
     The raw logits pass through these in order: repetition penalty (tokens of prompt and output); presence and
-    frequency penalties (tokens of the output) and bias; temperature; top-k; top-p of what top-k left; min-p.
+    frequency penalties (tokens of the output) and bias; grammar; temperature; top-k; top-p of what top-k left; min-p.
     """
 
     max_tokens: int  # 0 only scores the prompt
@@ -84,6 +85,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: str | None = None  # in llguidance's form, for the whole output; a stop token may follow where it is met
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     prompt_logprobs: int | None = None
 
@@ -144,6 +146,10 @@ class Stats(Struct, array_like=True):
     overlapped_steps: int = 0
     fetched_tokens: int = 0
     missed_fetches: int = 0  # that ended with the reader computing instead
+    reloaded_tokens: int = 0  # from the host or disk tier; they count as reused too
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    pool_shares: dict[str, float] = {}  # of the held pages, by attention window
 
 
 class WorkerInfo(Struct, tag=True, kw_only=True):

@@ -4,9 +4,6 @@ from msgspec import Struct
 
 from ekiden.core.messages import Sampling, Scored
 
-# In a plan: the token that the step before is still sampling for this slot.
-PENDING_TOKEN = -1
-
 
 class Admission(Struct):
     """A slot's new owner, with all that its sampling depends on."""
@@ -33,12 +30,12 @@ class Plan(Struct):
     """
 
     admissions: list[Admission] = []
-    table_writes: list[tuple[int, int, int]] = []  # (slot, block, page)
+    table_writes: list[tuple[int, int, int, int]] = []  # (group, slot, block, page)
     page_copies: list[tuple[int, int]] = []  # (source, target), in order and before the forward pass
     slots: list[int] = []
     ends: list[int] = []
     counts: list[int] = []
-    tokens: list[int] = []
+    tokens: list[int] = []  # ~slot stands for the token that the step before is still sampling there
     prompt_scoring: list[PromptScoring] = []
 
 
@@ -48,3 +45,4 @@ class StepResult(Struct):
     tokens: list[int]
     scores: dict[int, Scored] = {}
     prompt_scores: dict[int, list[Scored]] = {}
+    errors: dict[int, str] = {}  # why a request cannot go on, though its pages are sound

@@ -14,7 +14,7 @@ from typing import Protocol
 from ekiden.core.config import Options
 from ekiden.core.kv_cache import Claim, KvCache
 from ekiden.core.messages import Stats
-from ekiden.core.plan import PENDING_TOKEN, Admission, Plan, PromptScoring
+from ekiden.core.plan import Admission, Plan, PromptScoring
 from ekiden.core.sequence import Sequence, State
 
 # A reader that holds this much of the pages or the slots waits for more, so that a frozen one cannot pin them all.
@@ -185,7 +185,7 @@ class Scheduler:
                 continue
             count = 1
             if gap <= 0:
-                plan.tokens.append(PENDING_TOKEN)
+                plan.tokens.append(~sequence.slot)
             else:
                 count = min(gap, self._chunk_budget(sequence, step))
                 self._score_prompt(sequence, start + count, plan)

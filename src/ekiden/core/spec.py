@@ -1,13 +1,14 @@
 """What a checkpoint's `config.json` says about its decoder."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
 from ekiden.core.config import Positive
 from ekiden.core.errors import StartupError
+from ekiden.core.layout import Window
 
 
 class Family(NamedTuple):
@@ -42,6 +43,14 @@ class Rope(Struct, frozen=True):
     llama3: Llama3Scaling | None = None
 
 
+class Experts(Struct, frozen=True):
+    count: int
+    active: int  # for each token
+    size: int  # of an expert's hidden layer
+    normalize: bool  # whether the active experts' weights are scaled to sum to 1
+    layers: tuple[int, ...]  # that have experts in place of the MLP
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     architecture: str
     dtype: str
@@ -54,12 +63,17 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     kv_heads: int
     head_dim: int
     norm_eps: float
-    rope: Rope
+    ropes: tuple[Rope, ...]  # by layer
+    windows: tuple[Window, ...]  # by layer
+    attention_scale: float  # of the scores
     tied_head: bool
     qkv_bias: bool
     out_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    embedding_scale: float = 1.0
+    experts: Experts | None = None
 
     @property
     def qkv_size(self) -> int:
@@ -128,6 +142,7 @@ def parse_spec(values: Mapping[str, Any]) -> ModelSpec:
     def switch(rule: bool | str) -> bool:
         return rule if isinstance(rule, bool) else bool(values.get(rule))
 
+    head_dim = config.head_dim or family.default_head_dim or config.hidden_size // config.num_attention_heads
     spec = ModelSpec(
         architecture=architecture,
         dtype=config.dtype or config.torch_dtype or "float32",
@@ -138,9 +153,11 @@ def parse_spec(values: Mapping[str, Any]) -> ModelSpec:
         mlp_size=config.intermediate_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
-        head_dim=config.head_dim or family.default_head_dim or config.hidden_size // config.num_attention_heads,
+        head_dim=head_dim,
         norm_eps=config.rms_norm_eps,
-        rope=rope,
+        ropes=(rope,) * config.num_hidden_layers,
+        windows=(None,) * config.num_hidden_layers,
+        attention_scale=max(head_dim, 1) ** -0.5,
         tied_head=config.tie_word_embeddings,
         qkv_bias=switch(family.qkv_bias),
         out_bias=switch(family.out_bias),

@@ -1,9 +1,11 @@
 """From a launch to a decoder on its device."""
 
 from collections.abc import Callable
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
+from msgspec import structs
 
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Launch, Loading
@@ -27,15 +29,20 @@ def choose_setup(launch: Launch) -> Setup:
     if options.kernels == "cpu" and options.device.startswith("cuda"):
         raise StartupError(f"the cpu kernels cannot run on {options.device}")
     device = machine.choose_device("cpu" if options.kernels == "cpu" else options.device, launch.share)
+    max_positions = options.max_seq_len or spec.context_length
+    given = islice(cycle(options.kv_cache_config.max_attention_window or spec.windows), spec.layers)
+    # A window that no sequence can outgrow is no window.
+    windows = (window if window and window < max_positions else None for window in given)
     return Setup(
-        spec=spec,
+        spec=structs.replace(spec, windows=tuple(windows)),
         dtype=DTYPES[dtype],
         device=device,
         threads=options.cpu_threads or machine.share_of_cores(launch.share),
         tokens_per_block=options.kv_cache_config.tokens_per_block,
         max_rows=options.step_tokens(on_cpu=device.type == "cpu"),
         max_sequences=options.max_batch_size,
-        max_positions=options.max_seq_len or spec.context_length,
+        max_positions=max_positions,
+        fp8_cache=options.kv_cache_config.dtype == "fp8",
     )
 
 

@@ -54,7 +54,7 @@ class Worker:
             self.exporter = Exporter(self.shared_arena, folder, host, guarded=key is not None)
             likeness = {"protocol": PROTOCOL, "weights": fingerprint, "dtype": dtype, "kernels": kernels}
             likeness |= {"tokens_per_block": str(setup.tokens_per_block)}
-            likeness |= {name: str(getattr(setup.spec, name)) for name in ("rope", "norm_eps", "heads", "kv_heads")}
+            likeness |= {name: str(getattr(setup.spec, name)) for name in ("ropes", "norm_eps", "heads", "kv_heads")}
             identity = Identity(worker_id, likeness, self.exporter.source)
         self.engine = Engine(structs.replace(options, max_num_tokens=setup.max_rows), limits, identity)
         self.overlap = not options.disable_overlap_scheduler

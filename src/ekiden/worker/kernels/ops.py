@@ -1,13 +1,15 @@
 """The operations that a back end supplies. The decoder and the sampler are written once, against these.
 
-Rounding. Activations, weights and the KV cache are stored in the model's dtype. An op computes in float32 and rounds
-once, as it stores a result; the exceptions are named in its docstring.
+Rounding. Activations are stored in the model's dtype, as are weights and the KV cache unless they are quantized. Norm
+weights are float32. An op computes in float32 and rounds once, as it stores a result; the exceptions are named in its
+docstring.
 
 Exactness. In a fast back end, the bits of a row's result depend on that row's token, position and history alone: not
 on the other rows of the step, their number, the page size or the number of threads.
 
-Stale memory. Rows past the step's last, and page entries past a sequence's last position, may hold anything, NaN
-included, and must reach no result. A NaN within a sequence's own history must reach its last row.
+Stale memory. Rows past the step's last, page entries past a sequence's last position, and the pages of blocks wholly
+before the window of its first row may hold anything, NaN included, and must reach no result. A NaN among the keys and
+values that a sequence's last row sees must reach that row.
 """
 
 from abc import ABC, abstractmethod
@@ -19,6 +21,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ekiden.core.layout import PageLayout, Window, arrange_pages
 from ekiden.core.spec import ModelSpec
 
 Ints = NDArray[np.int32]
@@ -30,6 +33,12 @@ DRAW = np.dtype([("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("min_p"
 # What `sample` returns for a row that holds a NaN or +inf, or nothing above -inf.
 NOT_FINITE = -1
 
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+# The inputs that share a scale in a block-scaled matrix.
+SCALE_BLOCK = 128
+# Keeps the scale of all-zero inputs above zero.
+LEAST_PEAK = 1e-10
+
 
 class Setup(NamedTuple):
     spec: ModelSpec
@@ -40,23 +49,65 @@ class Setup(NamedTuple):
     max_rows: int  # tokens in a step
     max_sequences: int  # sequences in a step, and the number of slots
     max_positions: int  # tokens in a sequence
+    fp8_cache: bool = False
+
+    @property
+    def layout(self) -> PageLayout:
+        return arrange_pages(self.spec.windows)
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return FP8 if self.fp8_cache else self.dtype
+
+    @property
+    def page_shape(self) -> tuple[int, int, int, int]:
+        """Layers, keys and values, heads, and a last axis that the back end orders."""
+        return self.layout.layers_per_page, 2, self.spec.kv_heads, self.tokens_per_block * self.spec.head_dim
 
 
 class Cache(NamedTuple):
     """The state that lasts from step to step. A running sequence owns one slot."""
 
-    arena: Tensor  # [pages, layers, 2, kv_heads, tokens_per_block * head_dim]; the back end orders the last axis
-    page_table: Tensor  # int32 [slots, blocks]
-    last_tokens: Tensor  # int32 [slots]: the token sampled last
+    arena: Tensor  # [pages, *page_shape]; each page is contiguous, but there may be a gap before the next
+    page_table: Tensor  # int32 [groups, slots, blocks]
+    last_tokens: Tensor  # int32: cells that hold sampled tokens; a slot's latest is in the cell of its number
 
 
 class Batch(NamedTuple):
     """One step, on the host. Each sequence has consecutive rows, at consecutive positions."""
 
-    tokens: Ints  # [rows]; a negative one stands for its slot's entry in `last_tokens`
+    tokens: Ints  # [rows]; a negative token t stands for `last_tokens[~t]`
     positions: Ints  # [rows]
     slots: Ints  # [rows]
     starts: Ints  # [sequences + 1]: each sequence's first row, then the number of rows
+
+
+class CachedLayer(NamedTuple):
+    """Where a layer's keys and values are, and how they are stored."""
+
+    group: int
+    in_page: int  # its number among the layers of a page
+    window: Window
+    # An FP8 cache holds the keys and values, rounded to the model's dtype, over these scales, saturating.
+    key_scale: float = 1.0
+    value_scale: float = 1.0
+
+
+class Scales(NamedTuple):
+    """What goes with FP8 or int8 weights.
+
+    With FP8 weights the inputs are rounded to FP8 too, as `reference.fp8.round_inputs` defines; with int8 weights, to
+    8 bits by scales that come from each row alone. A back end without such arithmetic may leave the inputs whole.
+    """
+
+    weight: Tensor  # float32 [..., outputs, blocks]: one factor for a whole row, or one for each `SCALE_BLOCK` of it
+    input: float | None = None  # a fixed scale for the inputs
+
+    def widen(self, weight: Tensor) -> Tensor:
+        """The float32 matrix that the weights stand for."""
+        whole_rows = self.weight.shape[-1] == 1
+        factors = self.weight if whole_rows else self.weight.repeat_interleave(SCALE_BLOCK, -1)[..., : weight.shape[-1]]
+        return weight.float() * factors
 
 
 class QkNorm(NamedTuple):
@@ -72,15 +123,13 @@ class Scores(NamedTuple):
 
 
 class Backend(ABC, Generic[Matrix]):
-    """The five decoder ops are called only by the function given to `record`. They take whole buffers of `max_rows`
-    rows, touch the rows of the step being replayed, and write to `out`."""
+    """The decoder's ops, from `embed` to `experts`, are called only by the function given to `record`. They take whole
+    buffers of `max_rows` rows, touch the rows of the step being replayed, and write to `out`."""
 
     # Whether `replay` returns before its work is done.
     asynchronous = False
     # The most rows that `logits` takes at once.
     max_logit_rows = 64
-    # The matrix that `logits` will be given. It is set before `record`, for a back end that compiles for its shape.
-    head_matrix: Matrix
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -96,37 +145,64 @@ class Backend(ABC, Generic[Matrix]):
         return sum(buffer._version for buffer in self._buffers)
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        """Lay out an [outputs, inputs] matrix for `matmul`. A gated one is the gate's rows, then as many of up's."""
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, scales: Scales | None = None
+    ) -> Matrix:
+        """Lay out an [outputs, inputs] matrix for `matmul`, or an [experts, outputs, inputs] one for `experts`.
+
+        A gated one is the gate's rows, then as many of up's.
+        """
 
     @abstractmethod
     def embed(self, table: Matrix, out: Tensor) -> None:
-        """Copy each token's row of the table."""
+        """Each token's row of the table, which is never quantized, times `embedding_scale` rounded to the dtype."""
 
     @abstractmethod
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, out: Tensor) -> None:
-        """`residual += delta`, rounded; then `out = rms_norm(residual) * weight`."""
+    def add_norm(
+        self,
+        residual: Tensor,
+        delta: Tensor | None,
+        weight: Tensor | None,
+        out: Tensor,
+        delta_weight: Tensor | None = None,
+    ) -> None:
+        """`residual += delta`, rounded; then `out = rms_norm(residual) * weight`, or just `residual` with no weight.
+
+        Given `delta_weight`, what is added is `rms_norm(delta) * delta_weight`. `out` may be some of a buffer's
+        columns, from a multiple of 8.
+        """
 
     @abstractmethod
     def matmul(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        """`x @ weight.T + bias`; for a gated matrix, `silu(gate) * up` of that."""
+        """`x @ weight.T + bias`; for a gated matrix, `activation(gate) * up` of that."""
 
     @abstractmethod
-    def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: int) -> None:
+    def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: CachedLayer) -> None:
         """Norm each query and key head, then rotate it. Queries stay in `qkv`; keys and values go to their pages.
 
         `rotations` is float32 [positions, head_dim]: cosines, then sines. Element i pairs with i + head_dim / 2.
         """
 
     @abstractmethod
-    def attention(self, qkv: Tensor, layer: int, out: Tensor) -> None:
-        """Causal attention of the queries over their sequence's pages. Softmax weights may be rounded to the dtype."""
+    def attention(self, qkv: Tensor, layer: CachedLayer, out: Tensor) -> None:
+        """Causal attention of the queries over their windows, with scores times `attention_scale`.
+
+        Softmax weights may be rounded to the dtype; with an FP8 cache, they and the queries to any 16-bit type.
+        """
+
+    def experts(self, x: Tensor, router: Matrix, gate_up: Matrix, down: Matrix, out: Tensor) -> None:
+        """The weighted sum of each row's active experts, added from the likeliest on.
+
+        The weights are the softmax of the unrounded `x @ router.T`; the lower expert wins a tie. Each expert is two
+        `matmul`s, whose results are rounded, the second before or after its weighting. A NaN in `x` gives NaN.
+        """
+        raise NotImplementedError
 
     @abstractmethod
-    def record(self, forward: Callable[[], None], cache: Cache) -> None:
+    def record(self, forward: Callable[[], None], cache: Cache, head: Matrix) -> None:
         """Learn the step, and compile all that serving will need. This may write to any page."""
 
-    def note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
+    def note_pages(self, groups: Ints, slots: Ints, blocks: Ints, pages: Ints) -> None:
         """Learn of writes to the page table, which show the host which sequences share a prefix."""
 
     @abstractmethod
@@ -134,12 +210,17 @@ class Backend(ABC, Generic[Matrix]):
         """Run the recorded step."""
 
     @abstractmethod
-    def logits(self, hidden: Tensor, rows: Ints, head: Matrix) -> Tensor:
+    def logits(self, hidden: Tensor, rows: Ints) -> Tensor:
         """`hidden[rows] @ head.T`, unrounded: float32 [len(rows), vocab_size], good until the next call."""
 
+    def mask(self, logits: Tensor, rows: Ints, allowed: Ints) -> None:
+        """Set `logits[rows[i], token]` to -inf unless bit `token % 32` of `allowed[i, token // 32]` is set."""
+        bits = np.unpackbits(allowed.view(np.uint8), axis=1, count=logits.shape[1], bitorder="little")
+        logits[rows] = logits[rows].masked_fill(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)
+
     @abstractmethod
-    def sample(self, logits: Tensor, draws: NDArray[np.void], slots: Ints) -> Tensor:
-        """Choose a token a row, into a new int32 tensor and (as 0 if it is `NOT_FINITE`) into `last_tokens[slots]`.
+    def sample(self, logits: Tensor, draws: NDArray[np.void], cells: Ints) -> Tensor:
+        """Choose a token a row, into a new int32 tensor and (as 0 if it is `NOT_FINITE`) into `last_tokens[cells]`.
 
         At temperature 0 it is the greatest logit. Otherwise, with z = (logit - max) / temperature, it is the kept
         token with the greatest z + noise; the lower id wins a tie. A token is kept if fewer than `top_k` logits are
@@ -153,6 +234,10 @@ class Backend(ABC, Generic[Matrix]):
 
         `top` is at most `vocab_size`. A row whose token is `NOT_FINITE` may give anything.
         """
+
+    def beside(self, setup: Setup) -> "Backend[Matrix]":
+        """A back end for a second model that takes turns with this one. Closing this one closes both."""
+        return type(self)(setup)
 
     def close(self) -> None:
         """End the back end's threads, if it has any."""

@@ -35,14 +35,18 @@ class SharedArena:
 def allocate_arena(setup: Setup, config: KvCacheConfig, free_bytes: int) -> torch.Tensor:
     shape = _fit_shape(setup, config, free_bytes)
     if setup.device.type == "cuda":
-        return torch.empty(shape, dtype=setup.dtype, device=setup.device)
-    return _map_host(-1, math.prod(shape) * setup.dtype.itemsize, mmap.MAP_PRIVATE).view(setup.dtype).view(shape)
+        return torch.empty(shape, dtype=setup.cache_dtype, device=setup.device)
+    return (
+        _map_host(-1, math.prod(shape) * setup.cache_dtype.itemsize, mmap.MAP_PRIVATE)
+        .view(setup.cache_dtype)
+        .view(shape)
+    )
 
 
 def share_arena(setup: Setup, config: KvCacheConfig, free_bytes: int) -> SharedArena:
     """For a worker that has peers. Others do better without: shared host memory seldom gets huge pages."""
     shape = _fit_shape(setup, config, free_bytes)
-    size = math.prod(shape) * setup.dtype.itemsize
+    size = math.prod(shape) * setup.cache_dtype.itemsize
     try:
         memory, descriptor = cuda_memory.create(size, setup.device) if setup.device.type == "cuda" else _create(size)
     except MemoryError:
@@ -52,13 +56,12 @@ def share_arena(setup: Setup, config: KvCacheConfig, free_bytes: int) -> SharedA
     except (OSError, ImportError) as error:
         logger.warning("the KV cache cannot be shared, so peers on this host will read it over TCP: %s", str(error))
         return SharedArena(allocate_arena(setup, config, free_bytes), None)
-    return SharedArena(memory.view(setup.dtype).view(shape), descriptor)
+    return SharedArena(memory.view(setup.cache_dtype).view(shape), descriptor)
 
 
 def _fit_shape(setup: Setup, config: KvCacheConfig, free_bytes: int) -> tuple[int, ...]:
-    spec, block_size = setup.spec, setup.tokens_per_block
-    page_shape = (spec.layers, 2, spec.kv_heads, block_size * spec.head_dim)
-    page_bytes = math.prod(page_shape) * setup.dtype.itemsize
+    block_size, page_shape = setup.tokens_per_block, setup.page_shape
+    page_bytes = math.prod(page_shape) * setup.cache_dtype.itemsize
     on_gpu = setup.device.type == "cuda"
     budget = int(free_bytes * config.free_gpu_memory_fraction * (1 if on_gpu else HOST_MEMORY_SHARE))
     if budget < page_bytes:
@@ -68,7 +71,8 @@ def _fit_shape(setup: Setup, config: KvCacheConfig, free_bytes: int) -> tuple[in
         )
     if config.max_tokens is not None and config.max_tokens < block_size:
         raise StartupError(f"kv_cache_config.max_tokens is {config.max_tokens}, less than one block of {block_size}")
-    pages = min(budget // page_bytes, config.max_tokens // block_size if config.max_tokens else MAX_PAGES)
+    most = config.max_tokens // block_size * len(setup.layout.windows) if config.max_tokens else MAX_PAGES
+    pages = min(budget // page_bytes, most)
     return (pages, *page_shape)
 
 

@@ -1,12 +1,19 @@
 """The one decoder that every family shares."""
 
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, NamedTuple
 
 from torch import Tensor
 
-from ekiden.worker.kernels.ops import Backend, Matrix, QkNorm
+from ekiden.worker.kernels.ops import Backend, CachedLayer, Matrix, QkNorm
 from ekiden.worker.model.rope import rotation_table
+
+
+class BranchNorms(NamedTuple):
+    """For what attention and the MLP add to the residual stream."""
+
+    attention: Tensor | None = None
+    mlp: Tensor | None = None
 
 
 @dataclass
@@ -18,6 +25,9 @@ class Layer(Generic[Matrix]):
     mlp_norm: Tensor
     gate_up: Matrix
     down: Matrix
+    cached: CachedLayer
+    router: Matrix | None = None  # with one, `gate_up` and `down` hold all experts
+    branch_norms: BranchNorms = BranchNorms()  # noqa: RUF009 (immutable)
 
 
 @dataclass
@@ -38,19 +48,26 @@ class Decoder(Generic[Matrix]):
         self._qkv = ops.buffer(spec.qkv_size)
         self._attended = ops.buffer(spec.heads * spec.head_dim)
         self._gated = ops.buffer(spec.mlp_size)
-        self._rotations = rotation_table(spec.rope, spec.head_dim, ops.setup.max_positions, ops.setup.device)
+        positions, device = ops.setup.max_positions, ops.setup.device
+        tables = {rope: rotation_table(rope, spec.head_dim, positions, device) for rope in set(spec.ropes)}
+        self._rotations = [tables[rope] for rope in spec.ropes]
 
     def forward(self) -> None:
         """From the step's tokens to `hidden`, ready for the head."""
         ops, hidden, residual, delta = self.ops, self.hidden, self._residual, self._delta
         ops.embed(self.weights.embedding, residual)
+        delta_norm = None
         for index, layer in enumerate(self.weights.layers):
-            ops.add_norm(residual, delta if index else None, layer.attention_norm, hidden)
+            ops.add_norm(residual, delta if index else None, layer.attention_norm, hidden, delta_norm)
             ops.matmul(hidden, layer.qkv, self._qkv)
-            ops.rope_write(self._qkv, self._rotations, layer.qk_norm, index)
-            ops.attention(self._qkv, index, self._attended)
+            ops.rope_write(self._qkv, self._rotations[index], layer.qk_norm, layer.cached)
+            ops.attention(self._qkv, layer.cached, self._attended)
             ops.matmul(self._attended, layer.out, delta)
-            ops.add_norm(residual, delta, layer.mlp_norm, hidden)
-            ops.matmul(hidden, layer.gate_up, self._gated)
-            ops.matmul(self._gated, layer.down, delta)
-        ops.add_norm(residual, delta, self.weights.final_norm, hidden)
+            ops.add_norm(residual, delta, layer.mlp_norm, hidden, layer.branch_norms.attention)
+            if layer.router is None:
+                ops.matmul(hidden, layer.gate_up, self._gated)
+                ops.matmul(self._gated, layer.down, delta)
+            else:
+                ops.experts(hidden, layer.router, layer.gate_up, layer.down, delta)
+            delta_norm = layer.branch_norms.mlp
+        ops.add_norm(residual, delta, self.weights.final_norm, hidden, delta_norm)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ekiden.core.errors import StartupError
-from ekiden.worker.kernels.ops import Backend, Matrix, QkNorm
+from ekiden.worker.kernels.ops import Backend, CachedLayer, Matrix, QkNorm
 from ekiden.worker.model.checkpoint import Source
 from ekiden.worker.model.decoder import Layer, Weights
 
@@ -23,9 +23,9 @@ def load_weights(source: Source, ops: Backend[Matrix], progress: Callable[[int, 
     del table, head
     layers = []
     for index in range(spec.layers):
-        layers.append(_load_layer(source, ops, f"model.layers.{index}"))
+        layers.append(_load_layer(source, ops, index))
         progress(index + 1, spec.layers)
-    final_norm = source.take("model.norm.weight", (spec.hidden_size,))
+    final_norm = source.take("model.norm.weight", (spec.hidden_size,)).float()
     # Old exports store RoPE's frequencies, which follow from the config.
     if unused := sorted(name for name in source.left() if not name.endswith("rotary_emb.inv_freq")):
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
@@ -33,12 +33,12 @@ def load_weights(source: Source, ops: Backend[Matrix], progress: Callable[[int, 
     return Weights(embedding, layers, final_norm, packed_head)
 
 
-def _load_layer(source: Source, ops: Backend[Matrix], prefix: str) -> Layer[Matrix]:
-    spec = ops.setup.spec
+def _load_layer(source: Source, ops: Backend[Matrix], index: int) -> Layer[Matrix]:
+    spec, prefix = ops.setup.spec, f"model.layers.{index}"
     hidden, queries, keys = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
 
     def norm(name: str, size: int) -> torch.Tensor:
-        return source.take(f"{prefix}.{name}.weight", (size,))
+        return source.take(f"{prefix}.{name}.weight", (size,)).float()
 
     def stack(block: str, outputs: dict[str, int], inputs: int, has_bias: bool, gated: bool = False) -> Matrix:
         def joined(kind: str, *width: int) -> torch.Tensor:
@@ -55,4 +55,5 @@ def _load_layer(source: Source, ops: Backend[Matrix], prefix: str) -> Layer[Matr
         mlp_norm=norm("post_attention_layernorm", hidden),
         gate_up=stack("mlp", {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}, hidden, spec.mlp_bias, True),
         down=stack("mlp", {"down_proj": hidden}, spec.mlp_size, spec.mlp_bias),
+        cached=CachedLayer(*ops.setup.layout.places[index]),
     )

@@ -16,14 +16,15 @@ class Runner:
     def __init__(self, decoder: Decoder[Any], arena: torch.Tensor) -> None:
         self.ops = decoder.ops
         setup = self.ops.setup
-        blocks = -(-setup.max_positions // setup.tokens_per_block)
+        # Each row starts at a multiple of 16 bytes, or Triton would compile a variant for it.
+        blocks = 4 * -(-setup.max_positions // (4 * setup.tokens_per_block))
+        table_shape = len(setup.layout.windows), setup.max_sequences, blocks
         self.cache = Cache(
             arena,
-            page_table=torch.zeros(setup.max_sequences, blocks, dtype=torch.int32, device=setup.device),
+            page_table=torch.zeros(table_shape, dtype=torch.int32, device=setup.device),
             last_tokens=torch.zeros(setup.max_sequences, dtype=torch.int32, device=setup.device),
         )
-        self.ops.head_matrix = decoder.weights.head
-        self.ops.record(decoder.forward, self.cache)
+        self.ops.record(decoder.forward, self.cache, decoder.weights.head)
         self._sampler = Sampler(decoder)
         self._sampled: Sampled | None = None
         self._sampled_event = torch.cuda.Event() if setup.device.type == "cuda" else None
@@ -33,8 +34,8 @@ class Runner:
         if plan.table_writes:
             writes = np.array(plan.table_writes, np.int32).T.copy()
             self.ops.note_pages(*writes)
-            slots, blocks, pages = upload(writes, self.ops.setup.device)
-            self.cache.page_table[slots, blocks] = pages
+            groups, slots, blocks, pages = upload(writes, self.ops.setup.device)
+            self.cache.page_table[groups, slots, blocks] = pages
         for source, target in plan.page_copies:
             self.cache.arena[target] = self.cache.arena[source]
         if self.ops.asynchronous:

@@ -94,7 +94,7 @@ class Sampler:
             sampled.scores.append(([first + row for row in tops], list(tops.values()), scores))
 
     def _logits(self, rows: Ints) -> Tensor:
-        return self._ops.logits(self._decoder.hidden, rows, self._decoder.weights.head)
+        return self._ops.logits(self._decoder.hidden, rows)
 
     def _score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:
         return Scores(*map(download, self._ops.score(logits, tokens, rows, min(top, self._vocab_size))))

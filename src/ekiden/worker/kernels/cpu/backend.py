@@ -12,7 +12,7 @@ from ekiden.worker.kernels.cpu.library import load_library
 from ekiden.worker.kernels.cpu.packing import HugePages, Packed, pack
 from ekiden.worker.kernels.cpu.program import encode
 from ekiden.worker.kernels.cpu.team import Program, Team
-from ekiden.worker.kernels.ops import DRAW, Backend, Batch, Cache, Ints, QkNorm, Scores, Setup
+from ekiden.worker.kernels.ops import DRAW, Backend, Batch, Cache, CachedLayer, Ints, QkNorm, Scales, Scores, Setup
 
 # Rows in a task of the ops that take one row at a time.
 _TASK_ROWS = 4
@@ -59,22 +59,32 @@ class CpuBackend(Backend[Packed]):
     def buffer(self, width: int) -> Tensor:
         return self._memory.zeros(self.setup.max_rows, width, dtype=self.setup.dtype)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Packed:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, scales: Scales | None = None
+    ) -> Packed:
         return pack(weight, bias, gated, self._memory)
 
-    def record(self, forward: Callable[[], None], cache: Cache) -> None:
+    def record(self, forward: Callable[[], None], cache: Cache, head: Packed) -> None:
+        self._head = head
         self._cache, self._recorded, self._kept = cache, [], []
         forward()
         self._step = Program(*program.encode_all(self._recorded))
 
     def embed(self, table: Packed, out: Tensor) -> None:
-        inputs = self._tokens.ctypes.data, self._slots.ctypes.data, self._keep(self._cache.last_tokens)
+        inputs = self._tokens.ctypes.data, self._keep(self._cache.last_tokens)
         op = program.Embed(self._keep(table.strips), *inputs, self._keep(out), table.depth)
         self._recorded.append((op, _TASK_ROWS, 1))
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, out: Tensor) -> None:
+    def add_norm(
+        self,
+        residual: Tensor,
+        delta: Tensor | None,
+        weight: Tensor | None,
+        out: Tensor,
+        delta_weight: Tensor | None = None,
+    ) -> None:
         keep, eps = self._keep, self.setup.spec.norm_eps
-        op = program.AddNorm(keep(residual), keep(delta), keep(weight), keep(out), len(weight), eps)
+        op = program.AddNorm(keep(residual), keep(delta), keep(weight), keep(out), residual.shape[1], eps)
         self._recorded.append((op, _TASK_ROWS, 1))
 
     def matmul(self, x: Tensor, matrix: Packed, out: Tensor) -> None:
@@ -82,13 +92,13 @@ class CpuBackend(Backend[Packed]):
         block_rows = _power_of_two(max(_BLOCK_BYTES // x[0].nbytes, _MIN_BLOCK_ROWS))
         self._recorded.append((_matmul(x, matrix, self._keep(out), 0), block_rows, matrix.panels))
 
-    def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: int) -> None:
+    def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: CachedLayer) -> None:
         keep, eps = self._keep, self.setup.spec.norm_eps
         query, key = norm or (None, None)
         op = program.RopeWrite(self._heads(qkv, layer), keep(rotations), keep(query), keep(key), eps)
         self._recorded.append((op, _TASK_ROWS, 1))
 
-    def attention(self, qkv: Tensor, layer: int, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, layer: CachedLayer, out: Tensor) -> None:
         scratch = self._queries.data_ptr(), self._states.data_ptr(), self._queries.shape[1]
         op = program.Attention(self._heads(qkv, layer), self._spans.ctypes.data, self._keep(out), *scratch)
         self._recorded.append((op, program.BY_SPAN, self.setup.spec.kv_heads))
@@ -103,8 +113,8 @@ class CpuBackend(Backend[Packed]):
         self._spans[: len(spans)] = spans
         self._team.run(self._step, rows, len(spans) - 1)
 
-    def logits(self, hidden: Tensor, rows: Ints, head: Packed) -> Tensor:
-        logits = self._logits[len(rows)]
+    def logits(self, hidden: Tensor, rows: Ints) -> Tensor:
+        logits, head = self._logits[len(rows)], self._head
         self._chosen[: len(rows)] = rows
         gather = program.Gather(hidden.data_ptr(), self._chosen_address, self._gathered.data_ptr(), head.depth)
         product = _matmul(self._gathered, head, 0, logits.data_ptr())
@@ -112,10 +122,10 @@ class CpuBackend(Backend[Packed]):
         self._team.run(self._head_program, len(rows))
         return logits
 
-    def sample(self, logits: Tensor, draws: NDArray[np.void], slots: Ints) -> Tensor:
-        rows = len(slots)
+    def sample(self, logits: Tensor, draws: NDArray[np.void], cells: Ints) -> Tensor:
+        rows = len(cells)
         tokens = torch.empty(rows, dtype=torch.int32)
-        self._chosen[:rows], self._draws[:rows] = slots, draws
+        self._chosen[:rows], self._draws[:rows] = cells, draws
         outputs = self._cache.last_tokens.data_ptr(), tokens.data_ptr(), self._heaps.data_ptr()
         self._run_by_row(program.Sample(*_describe(logits), self._draws_address, self._chosen_address, *outputs), rows)
         return tokens
@@ -140,15 +150,15 @@ class CpuBackend(Backend[Packed]):
         self._kept.append(tensor)
         return tensor.data_ptr()
 
-    def _heads(self, qkv: Tensor, layer: int) -> program.Heads:
-        spec, arena, page_table = self.setup.spec, self._cache.arena, self._cache.page_table
+    def _heads(self, qkv: Tensor, layer: CachedLayer) -> program.Heads:
+        spec, arena, page_table = self.setup.spec, self._cache.arena, self._cache.page_table[layer.group]
         return program.Heads(
             qkv=self._keep(qkv),
             positions=self._positions.ctypes.data,
             slots=self._slots.ctypes.data,
             page_table=page_table.data_ptr(),
             table_width=page_table.stride(0),
-            keys=arena[0, layer].data_ptr(),
+            keys=arena[0, layer.in_page].data_ptr(),
             page_stride=arena.stride(0),
             block_bits=self.setup.tokens_per_block.bit_length() - 1,
             heads=spec.heads,

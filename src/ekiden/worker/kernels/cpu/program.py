@@ -42,7 +42,6 @@ HEADER_WORDS = len(Header._fields)
 class Embed(NamedTuple):
     table: Values
     tokens: Ints
-    slots: Ints
     last_tokens: Ints
     out: Values
     width: int
@@ -51,7 +50,7 @@ class Embed(NamedTuple):
 class AddNorm(NamedTuple):
     residual: Values
     delta: Values  # may be null
-    weight: Values
+    weight: Floats
     out: Values
     width: int
     eps: float
@@ -95,8 +94,8 @@ class Heads(NamedTuple):
 class RopeWrite(NamedTuple):
     layer: Heads
     rotations: Floats
-    query_norm: Values  # both may be null
-    key_norm: Values
+    query_norm: Floats  # both may be null
+    key_norm: Floats
     eps: float
 
 

@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ekiden.core.errors import StartupError
-from ekiden.worker.kernels.cuda import attention, rotary, rowwise
+from ekiden.worker.kernels.cuda import attention, rotary
 from ekiden.worker.kernels.cuda.attention_steps import PART_EXTRA
+from ekiden.worker.kernels.cuda.dense import DenseOps
 from ekiden.worker.kernels.cuda.head import Head
-from ekiden.worker.kernels.cuda.launch import Gpu, Launch, load_together
-from ekiden.worker.kernels.cuda.matmul import Linear, absorb_rope_write, multiply
+from ekiden.worker.kernels.cuda.launch import Launch, load_together
+from ekiden.worker.kernels.cuda.matmul import Linear, absorb_rope_write
 from ekiden.worker.kernels.cuda.pieces import Cutter, Width
 from ekiden.worker.kernels.cuda.step import Needs, StepInputs, bucket_sizes
 from ekiden.worker.kernels.cuda.tiles import AttentionTile, attention_tiles
-from ekiden.worker.kernels.ops import Backend, Batch, Cache, Ints, QkNorm, Scores, Setup
+from ekiden.worker.kernels.ops import Batch, Cache, CachedLayer, Ints, QkNorm, Scores, Setup
 from ekiden.worker.kernels.transfer import upload
 
 # Narrow pieces that one processor runs side by side.
@@ -30,18 +31,17 @@ JOINED_HEADS = 4
 MOST_ROWS_WITH_VARIANTS = 128
 
 
-class CudaBackend(Backend[Linear]):
+class CudaBackend(DenseOps):
     max_logit_rows = 512
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
         self.asynchronous = setup.device.type == "cuda"
         if not (self.asynchronous or triton.knobs.runtime.interpret):
             raise StartupError("the cuda kernels need a GPU, or TRITON_INTERPRET=1")
         if self.asynchronous and torch.cuda.get_device_capability(setup.device) < (8, 0):
             raise StartupError("the cuda kernels need compute capability 8.0 or later; try kernels: reference")
+        super().__init__(setup)
         spec = setup.spec
-        self._gpu = Gpu.of(setup.device)
         padded_dim, group = triton.next_power_of_2(spec.head_dim), spec.heads // spec.kv_heads
         self._narrow, self._wide = attention_tiles(self._gpu, group, padded_dim, setup.dtype.itemsize)
         parallel = max(self._gpu.processors // spec.kv_heads, 1)
@@ -57,19 +57,12 @@ class CudaBackend(Backend[Linear]):
         self._heads["PADDED_DIM"] = padded_dim
         self._head = Head(setup, self._gpu, min(self.max_logit_rows, setup.max_rows))
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Linear:
-        def arranged(rows: Tensor) -> Tensor:
-            # With gate and up side by side, every tile holds both halves of its outputs.
-            return torch.stack(rows.chunk(2), dim=1).flatten(0, 1) if gated else rows
-
-        return Linear(arranged(weight), None if bias is None else arranged(bias), gated)
-
-    def record(self, forward: Callable[[], None], cache: Cache) -> None:
-        self._cache = cache
+    def record(self, forward: Callable[[], None], cache: Cache, head: Linear) -> None:
+        self._cache, self._head_matrix = cache, head
         self._paging: dict[str, Any] = {
             "PAGE": self.setup.tokens_per_block,
             "PAGE_STRIDE": cache.arena.stride(0),
-            "TABLE_WIDTH": cache.page_table.stride(0),
+            "TABLE_WIDTH": cache.page_table.stride(1),
         }
         steps = []
         for inputs in self._inputs:
@@ -77,30 +70,26 @@ class CudaBackend(Backend[Linear]):
             forward()
             steps.append(self._launches)
         if self.asynchronous:
-            head = self._head.every_launch(self.head_matrix, cache.last_tokens)
-            load_together([launch for step in steps for _, launch in step] + head, self.setup.threads)
+            ends = self._head.every_launch(head, cache.last_tokens)
+            load_together([launch for step in steps for _, launch in step] + ends, self.setup.threads)
         self._replays = [self._variants(size, step) for size, step in zip(self._sizes, steps, strict=True)]
 
-    def note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
+    def note_pages(self, groups: Ints, slots: Ints, blocks: Ints, pages: Ints) -> None:
         self.cutter.note_pages(slots, blocks, pages)
 
     def replay(self, batch: Batch) -> None:
         bucket = bisect_left(self._sizes, len(batch.tokens))
         self._replays[bucket][self._inputs[bucket].fill(batch)]()
 
-    def embed(self, table: Linear, out: Tensor) -> None:
-        step = self._step
-        self._rowwise(rowwise.embed, step.tokens, step.slots, self._cache.last_tokens, table.weight, out)
-
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, out: Tensor) -> None:
-        self._rowwise(rowwise.add_norm, residual, delta, weight, out, self.setup.spec.norm_eps)
-
-    def matmul(self, x: Tensor, matrix: Linear, out: Tensor) -> None:
-        self._launches.append((Needs.NARROW, multiply(self._gpu, self._step.rows, self._step.size, x, matrix, out)))
-
-    def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: int) -> None:
+    def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: CachedLayer) -> None:
         step, spec, head_tile = self._step, self.setup.spec, 16
-        tables = (step.positions, step.slots, self._cache.page_table, self._cache.arena[0, layer], rotations)
+        tables = (
+            step.positions,
+            step.slots,
+            self._cache.page_table[layer.group],
+            self._cache.arena[0, layer.in_page],
+            rotations,
+        )
         sizes = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, **self._paging}
         # A norm's sum must be taken by one kernel in every bucket.
         if norm or not absorb_rope_write(self._launches[-1][1], qkv, tables, spec.head_dim, **sizes):
@@ -110,9 +99,9 @@ class CudaBackend(Backend[Linear]):
                 HEAD_TILE=head_tile, **self._heads, **self._paging,
             )  # fmt: skip
 
-    def attention(self, qkv: Tensor, layer: int, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, layer: CachedLayer, out: Tensor) -> None:
         step, spec, cutter = self._step, self.setup.spec, self.cutter
-        inputs, sequences = (self._cache.arena[0, layer], qkv, out), min(step.size, self.setup.max_sequences)
+        inputs, sequences = (self._cache.arena[0, layer.in_page], qkv, out), min(step.size, self.setup.max_sequences)
         if min(step.size, cutter.wide.tokens) > cutter.narrow.tokens:
             pieces = max(cutter.wide.parallel, 2 * step.size // cutter.wide.tokens)
             self._attend(Needs.WIDE, self._wide, pieces, step.wide_span, *inputs)
@@ -124,11 +113,11 @@ class CudaBackend(Backend[Linear]):
             HEADS=spec.heads, DIM=spec.head_dim, PADDED_DIM=self._heads["PADDED_DIM"], LINES=JOINED_HEADS, maxnreg=128,
         )  # fmt: skip
 
-    def logits(self, hidden: Tensor, rows: Ints, head: Linear) -> Tensor:
-        return self._head.logits(hidden, rows, head)
+    def logits(self, hidden: Tensor, rows: Ints) -> Tensor:
+        return self._head.logits(hidden, rows, self._head_matrix)
 
-    def sample(self, logits: Tensor, draws: NDArray[np.void], slots: Ints) -> Tensor:
-        return self._head.sample(logits, draws, slots, self._cache.last_tokens)
+    def sample(self, logits: Tensor, draws: NDArray[np.void], cells: Ints) -> Tensor:
+        return self._head.sample(logits, draws, cells, self._cache.last_tokens)
 
     def score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:
         return self._head.score(logits, tokens, rows, top)
@@ -140,23 +129,14 @@ class CudaBackend(Backend[Linear]):
             return [prepare([launch for _, launch in step])] * len(Needs)
         return [prepare([launch for level, launch in step if level <= needs]) for needs in Needs]
 
-    def _add(self, kernel: Any, grid: tuple[int, ...], *args: Any, level: Needs = Needs.NARROW, **options: Any) -> None:
-        self._launches.append((level, Launch(self._gpu, kernel, grid, *args, **options)))
-
     def _attend(
         self, level: Needs, tile: AttentionTile, pieces: int, span: Tensor, pages: Tensor, qkv: Tensor, out: Tensor
     ) -> None:
         """Programs loop over their work, so the grid need not cover more than the usual number of `pieces`."""
-        args = (span, self._step.work, self._segment_ends, self._cache.page_table, pages, qkv, out, self._parts)
+        args = (span, self._step.work, self._segment_ends, self._cache.page_table[0], pages, qkv, out, self._parts)
         options = {**self._heads, **self._paging, "num_warps": tile.warps, "level": level}
         grid = (pieces * self.setup.spec.kv_heads,)
         self._add(attention.attend, grid, *args, LINES=tile.lines, num_stages=tile.stages, **options)
-
-    def _rowwise(self, kernel: Any, *args: Any) -> None:
-        width = self.setup.spec.hidden_size
-        padded = triton.next_power_of_2(width)
-        warps = min(max(padded // 512, 1), 16)
-        self._add(kernel, (self._step.size,), self._step.rows, *args, WIDTH=width, PADDED=padded, num_warps=warps)
 
 
 def _run(launches: list[Launch]) -> None:

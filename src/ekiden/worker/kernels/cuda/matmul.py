@@ -12,17 +12,19 @@ from ekiden.worker.kernels.cuda.epilogue import activate, store
 from ekiden.worker.kernels.cuda.hopper.matmul import preloading, strips
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch, await_inputs
 from ekiden.worker.kernels.cuda.tiles import choose_tile
+from ekiden.worker.kernels.ops import Scales
 
 
 class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]; if gated, the rows of gate and up alternate
     bias: Tensor | None
     gated: bool
+    scales: Scales | None
 
 
 def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor, matrix: Linear, out: Tensor) -> Launch:
     """`rows` holds the number of rows, on the device; the tile and the grid suit `most_rows`."""
-    weight, bias, gated = matrix
+    weight, bias, gated, _ = matrix
     outputs, inputs = weight.shape
     tile = choose_tile(gpu, most_rows, outputs, inputs, x.element_size(), out.element_size() / (1 + gated))
     grid = (triton.cdiv(outputs, tile.outputs), triton.cdiv(most_rows, tile.rows))

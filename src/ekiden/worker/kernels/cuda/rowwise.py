@@ -8,7 +8,7 @@ from ekiden.worker.kernels.cuda.launch import await_inputs
 
 @triton.jit
 def embed(
-    rows: tl.tensor, tokens: tl.tensor, slots: tl.tensor, last_tokens: tl.tensor, table: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, tokens: tl.tensor, last_tokens: tl.tensor, table: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -17,7 +17,7 @@ def embed(
     if live:
         token = tl.load(tokens + row)
         if token < 0:
-            token = tl.load(last_tokens + tl.load(slots + row))
+            token = tl.load(last_tokens + (-1 - token))
         column = tl.arange(0, PADDED)
         values = tl.load(table + token.to(tl.int64) * WIDTH + column, column < WIDTH)
         tl.store(out + row * WIDTH + column, values, column < WIDTH)

@@ -1,6 +1,7 @@
 """The ops in plain torch."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,22 +11,35 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ekiden.worker.kernels.ops import Backend, Batch, Cache, Ints, QkNorm, Scores
+from ekiden.worker.kernels.ops import FP8, Backend, Batch, Cache, CachedLayer, Ints, QkNorm, Scales, Scores
+from ekiden.worker.kernels.reference.fp8 import round_inputs, to_fp8
 from ekiden.worker.kernels.reference.sampling import sample_row, score_rows
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 class Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     gated: bool
+    scales: Scales | None
+
+    def of_expert(self, expert: int) -> "Linear":
+        scales = self.scales and self.scales._replace(weight=self.scales.weight[expert])
+        return self._replace(weight=self.weight[expert], scales=scales)
 
 
 class ReferenceBackend(Backend[Linear]):
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Linear:
-        return Linear(weight, bias, gated)
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, scales: Scales | None = None
+    ) -> Linear:
+        return Linear(weight, bias, gated, scales)
 
-    def record(self, forward: Callable[[], None], cache: Cache) -> None:
-        self._forward, self._cache = forward, cache
+    def record(self, forward: Callable[[], None], cache: Cache, head: Linear) -> None:
+        self._forward, self._cache, self._head = forward, cache, head
         self._pages = cache.arena.unflatten(-1, (self.setup.tokens_per_block, self.setup.spec.head_dim))
 
     def replay(self, batch: Batch) -> None:
@@ -34,49 +48,71 @@ class ReferenceBackend(Backend[Linear]):
         self._forward()
 
     def embed(self, table: Linear, out: Tensor) -> None:
-        tokens = torch.where(self._tokens < 0, self._cache.last_tokens[self._slots], self._tokens)
-        out[: self._rows] = table.weight[tokens]
+        tokens = torch.where(self._tokens < 0, self._cache.last_tokens[(~self._tokens).clamp(min=0)], self._tokens)
+        out[: self._rows] = table.weight[tokens] * out.new_tensor(self.setup.spec.embedding_scale)
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, out: Tensor) -> None:
+    def add_norm(
+        self,
+        residual: Tensor,
+        delta: Tensor | None,
+        weight: Tensor | None,
+        out: Tensor,
+        delta_weight: Tensor | None = None,
+    ) -> None:
         if delta is not None:
-            residual[: self._rows] += delta[: self._rows]
+            residual[: self._rows] += self._norm(delta[: self._rows], delta_weight)
         out[: self._rows] = self._norm(residual[: self._rows], weight)
 
     def matmul(self, x: Tensor, matrix: Linear, out: Tensor) -> None:
-        y = self._linear(x[: self._rows], matrix)
-        if matrix.gated:
-            gate, up = y.chunk(2, dim=1)
-            y = functional.silu(gate) * up
-        out[: self._rows] = y
+        out[: self._rows] = self._linear(x[: self._rows], matrix)
 
-    def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: int) -> None:
+    def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: CachedLayer) -> None:
         queries, keys, values = self._heads(qkv)
         cos, sin = rotations[self._positions, None].chunk(2, dim=-1)
         for heads, weight in zip((queries, keys), norm or (None, None), strict=True):
-            low, high = (heads.float() if weight is None else self._norm(heads, weight)).chunk(2, dim=-1)
+            low, high = self._norm(heads, weight).chunk(2, dim=-1)
             heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
-        pages, offsets = self._locate(self._slots, self._positions)
-        self._pages[pages, layer, :, :, offsets] = torch.stack([keys, values], dim=1)
+        pages, offsets = self._locate(layer, self._slots, self._positions)
+        entries = torch.stack([keys, values], dim=1)
+        if self.setup.fp8_cache:
+            entries = to_fp8(entries / self._cache_scales(layer))
+        self._pages[pages, layer.in_page, :, :, offsets] = entries
 
-    def attention(self, qkv: Tensor, layer: int, out: Tensor) -> None:
-        queries = self._heads(qkv)[0].float().transpose(0, 1)
+    def attention(self, qkv: Tensor, layer: CachedLayer, out: Tensor) -> None:
+        queries, window = self._heads(qkv)[0].float().transpose(0, 1), layer.window or self.setup.max_positions
         for first, end in pairwise(self._batch.starts.tolist()):
-            history = torch.arange(int(self._batch.positions[end - 1]) + 1, device=out.device)
-            pages, offsets = self._locate(self._slots[first], history)
-            keys, values = self._pages[pages, layer, :, :, offsets].float().permute(1, 2, 0, 3)
-            visible = history <= self._positions[first:end, None]
+            oldest = max(int(self._batch.positions[first]) + 1 - window, 0)
+            history = torch.arange(oldest, int(self._batch.positions[end - 1]) + 1, device=out.device)
+            pages, offsets = self._locate(layer, self._slots[first], history)
+            entries = self._pages[pages, layer.in_page, :, :, offsets].float() * self._cache_scales(layer)
+            keys, values = entries.permute(1, 2, 0, 3)
+            ages = self._positions[first:end, None] - history
+            visible = (ages >= 0) & (ages < window)
             mixed = functional.scaled_dot_product_attention(
-                queries[:, first:end], keys, values, visible, enable_gqa=True
+                queries[:, first:end], keys, values, visible, scale=self.setup.spec.attention_scale, enable_gqa=True
             )
             out[first:end] = mixed.transpose(0, 1).flatten(1)
 
-    def logits(self, hidden: Tensor, rows: Ints, head: Linear) -> Tensor:
-        return self._linear(hidden[self._indices(rows)], head)
+    def experts(self, x: Tensor, router: Linear, gate_up: Linear, down: Linear, out: Tensor) -> None:
+        x, experts = x[: self._rows], self.setup.spec.experts
+        assert experts is not None
+        logits = self._linear(x, router)
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.active]
+        weights = logits.gather(1, chosen).softmax(1) if experts.normalize else logits.softmax(1).gather(1, chosen)
+        results = x.new_empty(*chosen.shape, x.shape[1])
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            gated = self._linear(x[rows], gate_up.of_expert(expert)).to(x.dtype)
+            results[rows, ranks] = self._linear(gated, down.of_expert(expert)).to(x.dtype)
+        out[: self._rows] = (results * weights[..., None]).sum(1)
 
-    def sample(self, logits: Tensor, draws: NDArray[np.void], slots: Ints) -> Tensor:
+    def logits(self, hidden: Tensor, rows: Ints) -> Tensor:
+        return self._linear(hidden[self._indices(rows)], self._head)
+
+    def sample(self, logits: Tensor, draws: NDArray[np.void], cells: Ints) -> Tensor:
         chosen = [sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
         tokens = torch.tensor(chosen, dtype=torch.int32, device=logits.device)
-        self._cache.last_tokens[self._indices(slots)] = tokens.clamp(min=0)
+        self._cache.last_tokens[self._indices(cells)] = tokens.clamp(min=0)
         return tokens
 
     def score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:
@@ -87,16 +123,30 @@ class ReferenceBackend(Backend[Linear]):
         return torch.from_numpy(values).to(self.setup.device, torch.int64)
 
     def _linear(self, x: Tensor, matrix: Linear) -> Tensor:
-        return functional.linear(x.float(), matrix.weight.float(), None if matrix.bias is None else matrix.bias.float())
+        weight, bias, gated, scales = matrix
+        x = round_inputs(x.float(), scales) if scales and weight.dtype == FP8 else x.float()
+        y = functional.linear(
+            x, scales.widen(weight) if scales else weight.float(), bias if bias is None else bias.float()
+        )
+        if not gated:
+            return y
+        gate, up = y.chunk(2, dim=1)
+        return ACTIVATIONS[self.setup.spec.activation](gate) * up
 
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return functional.rms_norm(x.float(), weight.shape, weight.float(), self.setup.spec.norm_eps)
+    def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        if weight is None:
+            return x.float()
+        return functional.rms_norm(x.float(), weight.shape, weight, self.setup.spec.norm_eps)
+
+    def _cache_scales(self, layer: CachedLayer) -> Tensor:
+        scales = (layer.key_scale, layer.value_scale) if self.setup.fp8_cache else (1.0, 1.0)
+        return torch.tensor(scales, device=self.setup.device)[:, None, None]
 
     def _heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         spec = self.setup.spec
         heads = qkv[: self._rows].unflatten(1, (-1, spec.head_dim))
         return tuple(heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1))
 
-    def _locate(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _locate(self, layer: CachedLayer, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         size = self.setup.tokens_per_block
-        return self._cache.page_table[slots, positions // size].long(), positions % size
+        return self._cache.page_table[layer.group, slots, positions // size].long(), positions % size

@@ -20,7 +20,7 @@ from ekiden.worker.kernels.cpu.program import LANES, PANEL, AddNorm, Embed, Gath
 
 @kernel
 def embed(op: Embed, row: int) -> None:
-    token = op.tokens[row] if op.tokens[row] >= 0 else op.last_tokens[op.slots[row]]
+    token = op.tokens[row] if op.tokens[row] >= 0 else op.last_tokens[-1 - op.tokens[row]]
     for index in range(op.width):
         op.out[row * op.width + index] = op.table[strip_index(token, index, op.width, PANEL, pair(op.table))]
 
