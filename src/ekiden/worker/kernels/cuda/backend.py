@@ -14,13 +14,13 @@ from torch import Tensor
 from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.cuda import attention, rotary
 from ekiden.worker.kernels.cuda.attention_steps import PART_EXTRA
+from ekiden.worker.kernels.cuda.attention_tiles import AttentionTile, attention_tiles
 from ekiden.worker.kernels.cuda.dense import DenseOps
 from ekiden.worker.kernels.cuda.head import Head
 from ekiden.worker.kernels.cuda.launch import Launch, load_together
 from ekiden.worker.kernels.cuda.matmul import Linear, absorb_rope_write
 from ekiden.worker.kernels.cuda.pieces import Cutter, Width
 from ekiden.worker.kernels.cuda.step import Needs, StepInputs, bucket_sizes
-from ekiden.worker.kernels.cuda.tiles import AttentionTile, attention_tiles
 from ekiden.worker.kernels.ops import Batch, Cache, CachedLayer, Ints, QkNorm, Scores, Setup
 from ekiden.worker.kernels.transfer import upload
 
