@@ -30,11 +30,12 @@ class DenseOps(Backend[Linear]):
             return torch.stack(rows.chunk(2, -2), dim=-2).flatten(-3, -2) if gated else rows
 
         scales = scales and scales._replace(weight=arranged(scales.weight))
-        return Linear(arranged(weight), None if bias is None else arranged(bias[:, None])[:, 0], gated, scales)
+        gate = self.setup.spec.activation if gated else None
+        return Linear(arranged(weight), None if bias is None else arranged(bias[:, None])[:, 0], gate, scales)
 
     def embed(self, table: Linear, out: Tensor) -> None:
-        step = self._step
-        self._rowwise(rowwise.embed, step.tokens, self._cache.last_tokens, table.weight, out)
+        scale = torch.tensor(self.setup.spec.embedding_scale, dtype=out.dtype).item()
+        self._rowwise(rowwise.embed, self._step.tokens, self._cache.last_tokens, table.weight, out, SCALE=scale)
 
     def add_norm(
         self,
@@ -44,7 +45,8 @@ class DenseOps(Backend[Linear]):
         out: Tensor,
         delta_weight: Tensor | None = None,
     ) -> None:
-        self._rowwise(rowwise.add_norm, residual, delta, weight, out, self.setup.spec.norm_eps)
+        eps = self.setup.spec.norm_eps
+        self._rowwise(rowwise.add_norm, residual, delta, delta_weight, weight, out, EPS=eps, STRIDE=out.stride(0))
 
     def matmul(self, x: Tensor, matrix: Linear, out: Tensor) -> None:
         self._launches.append((Needs.NARROW, multiply(self._gpu, self._step.rows, self._step.size, x, matrix, out)))
@@ -52,8 +54,8 @@ class DenseOps(Backend[Linear]):
     def _add(self, kernel: Any, grid: tuple[int, ...], *args: Any, level: Needs = Needs.NARROW, **options: Any) -> None:
         self._launches.append((level, Launch(self._gpu, kernel, grid, *args, **options)))
 
-    def _rowwise(self, kernel: Any, *args: Any) -> None:
+    def _rowwise(self, kernel: Any, *args: Any, **options: Any) -> None:
         width = self.setup.spec.hidden_size
         padded = triton.next_power_of_2(width)
-        warps = min(max(padded // 512, 1), 16)
-        self._add(kernel, (self._step.size,), self._step.rows, *args, WIDTH=width, PADDED=padded, num_warps=warps)
+        options |= {"WIDTH": width, "PADDED": padded, "num_warps": min(max(padded // 512, 1), 16)}
+        self._add(kernel, (self._step.size,), self._step.rows, *args, **options)

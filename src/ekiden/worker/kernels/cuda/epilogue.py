@@ -5,12 +5,15 @@ import triton.language as tl
 
 
 @triton.jit
-def activate(sums: tl.tensor, bias: tl.tensor, output: tl.tensor, N: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+def activate(sums: tl.tensor, bias: tl.tensor, output: tl.tensor, N: tl.constexpr, GATE: tl.constexpr) -> tl.tensor:
+    """`GATE` is the activation of a gated matrix, or None."""
     if bias is not None:
         sums += tl.load(bias + output, output < N).to(tl.float32)[None, :]
-    if GATED:
+    if GATE is not None:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
-        sums = gate * tl.sigmoid(gate) * up
+        # Both activations are the gate times a sigmoid, since (1 + tanh(z)) / 2 = sigmoid(2z).
+        steepened = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GATE == "gelu_tanh" else gate
+        sums = gate * tl.sigmoid(steepened) * up
     return sums
 
 

@@ -18,18 +18,18 @@ from ekiden.worker.kernels.ops import Scales
 class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]; if gated, the rows of gate and up alternate
     bias: Tensor | None
-    gated: bool
+    gate: str | None  # the activation, if gated
     scales: Scales | None
 
 
 def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor, matrix: Linear, out: Tensor) -> Launch:
     """`rows` holds the number of rows, on the device; the tile and the grid suit `most_rows`."""
-    weight, bias, gated, _ = matrix
-    outputs, inputs = weight.shape
+    weight, bias, gate, _ = matrix
+    (outputs, inputs), gated = weight.shape, gate is not None
     tile = choose_tile(gpu, most_rows, outputs, inputs, x.element_size(), out.element_size() / (1 + gated))
     grid = (triton.cdiv(outputs, tile.outputs), triton.cdiv(most_rows, tile.rows))
     options = {
-        "N": outputs, "K": inputs, "STRIDE": out.stride(0), "GATED": gated,
+        "N": outputs, "K": inputs, "STRIDE": out.stride(0), "GATE": gate,
         "TM": tile.rows, "TN": tile.outputs, "TK": tile.inputs, "num_warps": tile.warps,
     }  # fmt: skip
     if tile.kernel == "preloading":
@@ -59,7 +59,7 @@ def absorb_rope_write(product: Launch, qkv: Tensor, tables: tuple[Tensor, ...], 
 @triton.jit
 def streaming(
     row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, N: tl.constexpr,
-    K: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
+    K: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """For few rows, where reading the weights is all the work: they are the matrix unit's wide operand."""
@@ -75,15 +75,15 @@ def streaming(
             weights = tl.load(weight_rows + (first + k)[None, :], inside[None, :], 0.0, eviction_policy="evict_first")
             inputs = tl.load(x_rows + (first + k)[:, None], inside[:, None] & live, 0.0)
             sums = tl.dot(weights, inputs, sums, input_precision="ieee")
-        values = activate(tl.trans(sums), bias, first_output + tl.arange(0, TN), N, GATED)
+        values = activate(tl.trans(sums), bias, first_output + tl.arange(0, TN), N, GATE)
         column = tl.program_id(0) * values.shape[1] + tl.arange(0, values.shape[1])
-        store(out, values, row, column, rows, N // 2 if GATED else N, STRIDE)
+        store(out, values, row, column, rows, N if GATE is None else N // 2, STRIDE)
 
 
 @triton.jit
 def persistent(
     row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, out_tiles: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
     TK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """For many rows: one program a processor, fed by the copy engine."""
@@ -99,9 +99,9 @@ def persistent(
         sums = tl.zeros((TM, TN), tl.float32)
         for first in range(0, K, TK):
             sums = tl.dot(x.load([first_row, first]), weight.load([column * TN, first]).T, sums)
-        values = activate(sums, bias, column * TN + tl.arange(0, TN), N, GATED)
+        values = activate(sums, bias, column * TN + tl.arange(0, TN), N, GATE)
         if out_tiles is None:
             columns = column * values.shape[1] + tl.arange(0, values.shape[1])
-            store(out, values, first_row + tl.arange(0, TM), columns, rows, N // 2 if GATED else N, STRIDE)
+            store(out, values, first_row + tl.arange(0, TM), columns, rows, N if GATE is None else N // 2, STRIDE)
         else:
             out_tiles.store([first_row, column * values.shape[1]], values.to(out.dtype.element_ty))

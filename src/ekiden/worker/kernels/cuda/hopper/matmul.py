@@ -60,7 +60,7 @@ def _add_stage(weights: tl.tensor, inputs: tl.tensor, sums: tl.tensor) -> tl.ten
 @gluon.jit
 def _multiply(
     row_count: tl.tensor, inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    tables: tl.tensor, TURNS: tl.constexpr, N: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr,
+    tables: tl.tensor, TURNS: tl.constexpr, N: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -78,7 +78,7 @@ def _multiply(
         sums = _add_stage(weights.index(stage), inputs.index(stage), sums)
         give_back(ring, stage)
     output = tile * TN + gl.arange(0, TN, gl.SliceLayout(0, RESULTS))
-    values = activate(gl.convert_layout(gl.permute(sums, [1, 0]), RESULTS), bias, output, N, GATED)
+    values = activate(gl.convert_layout(gl.permute(sums, [1, 0]), RESULTS), bias, output, N, GATE)
     if HEADS > 0:
         # Rounded as if it had been stored, for the same bits as a larger step.
         halves = gl.reshape(values.to(out.dtype.element_ty).to(gl.float32), [TM, 2, TN // 2])
@@ -89,13 +89,13 @@ def _multiply(
     else:
         row = gl.arange(0, TM, gl.SliceLayout(1, values.type.layout))
         column = tile * values.shape[1] + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
-        store(out, values, row, column, rows, N // 2 if GATED else N, STRIDE)
+        store(out, values, row, column, rows, N if GATE is None else N // 2, STRIDE)
 
 
 @gluon.jit
 def preloading(
     row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, tables: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
     TK: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr, HEADS: tl.constexpr = 0, KV_HEADS: tl.constexpr = 0,
     PAGE: tl.constexpr = 0, PAGE_STRIDE: tl.constexpr = 0, TABLE_WIDTH: tl.constexpr = 0,
 ) -> None:  # fmt: skip
@@ -109,7 +109,7 @@ def preloading(
     gl.warp_specialize(
         [
             (_fetch, (x, weight, inputs, weights, ring, TURNS)),
-            (_multiply, (row_count, inputs, weights, ring, bias, out, tables, TURNS, N, STRIDE, GATED,
+            (_multiply, (row_count, inputs, weights, ring, bias, out, tables, TURNS, N, STRIDE, GATE,
                          HEADS, KV_HEADS, PAGE, PAGE_STRIDE, TABLE_WIDTH)),
         ],
         worker_num_warps=[TN // 16],
