@@ -120,13 +120,16 @@ class Driver:
 @contextmanager
 def drive(folder, kv=None, **options):
     from ekiden.worker.worker import Worker
+    from tests.support.grammars import GrammarDriver
 
     spec = parse_spec(json.loads((Path(folder) / "config.json").read_text()))
     defaults = {"max_batch_size": 64, "max_num_tokens": 1024, "kv_cache_config": {"max_tokens": 16384, **(kv or {})}}
-    worker = Worker(Launch(str(folder), spec, parse_options(defaults | options), "", 0), lambda _: None)
+    tokenizer = Path(folder) / "tokenizer.json"
+    launch = Launch(str(folder), spec, parse_options(defaults | options), "", 0, tokenizer_file=str(tokenizer))
+    worker = Worker(launch, lambda _: None)
     # Memory that was never written may hold anything.
     worker.runner.cache.arena.fill_(float("nan"))
     try:
-        yield Driver(worker)
+        yield GrammarDriver(worker, launch) if tokenizer.exists() else Driver(worker)
     finally:
         worker.runner.ops.close()

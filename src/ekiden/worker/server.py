@@ -15,8 +15,10 @@ from ekiden.core.handoff import messages as handoff
 from ekiden.core.messages import Command, Hello, Launch, Reply, Update
 from ekiden.curve import guard_server
 from ekiden.flight.format import Kind
+from ekiden.worker.gate import Gate
 from ekiden.worker.memory.copier import Copier
 from ekiden.worker.peers import Peers
+from ekiden.worker.runner.compiler import Compiler
 from ekiden.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,8 @@ class Server:
         self._socket.bind(f"ipc://{launch.socket_path}")
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
+        self._gate = Gate(self._engine, Compiler(launch))
+        self._poller.register(self._gate.fileno(), zmq.POLLIN)
         self._peers: Peers | None = None
         if launch.peering and worker.shared_arena:
             tcp_only = launch.options.cache_transceiver_config.backend == "TCP"
@@ -89,6 +93,8 @@ class Server:
         now_sec = time.monotonic()
         while self._socket in ready and self._socket.poll(0):
             self._receive(now_sec)
+        if self._gate.fileno() in ready:
+            self._gate.release()
         if self._peers:
             for message in self._peers.receive(ready):
                 self._recorder.transfer(message)
@@ -113,7 +119,7 @@ class Server:
                 self._greet(client, message)
             else:
                 self._recorder.transfer(message)
-                self._engine.receive(client, message, now_sec)
+                self._gate.receive(client, message, now_sec)
 
     def _greet(self, front: bytes, hello: Hello) -> None:
         self._fronts[front] = hello
@@ -125,6 +131,8 @@ class Server:
 
     def _flush(self) -> None:
         updates, changes = self._engine.take_updates(), self._engine.cache.take_changes()
+        for front, refusals in self._gate.take_refusals().items():
+            updates.setdefault(front, Update(self._engine.stats())).finished += refusals
         for front in self._fronts.keys() | updates.keys():
             update = updates.get(front) or Update(self._engine.stats())
             if changes and front in self._fronts and self._fronts[front].follow_cache:

@@ -12,6 +12,7 @@ from ekiden.core.plan import Admission, Plan, PromptScoring, StepResult
 from ekiden.worker.kernels.ops import DRAW, Batch, Ints, Scores
 from ekiden.worker.kernels.transfer import download, upload
 from ekiden.worker.model.decoder import Decoder
+from ekiden.worker.runner.grammar import Grammar, Guided, masked
 from ekiden.worker.runner.penalties import Edits, edited, needs_edits, within_float32
 
 # 2**64 over the golden ratio: successive positions get keys that are far apart in both halves.
@@ -26,6 +27,7 @@ class Sampled:
     scores: list[tuple[list[int], list[int], Scores]] = field(default_factory=list)  # entries, and each one's top
     prompt_scores: list[tuple[PromptScoring, Scores]] = field(default_factory=list)
     observers: list[tuple[int, Edits]] = field(default_factory=list)  # entries whose token is a real one
+    grammars: list[tuple[int, Grammar]] = field(default_factory=list)  # likewise
 
 
 class Sampler:
@@ -35,20 +37,24 @@ class Sampler:
         # By slot.
         self._draws = np.zeros(decoder.ops.setup.max_sequences, DRAW)
         self._edits: dict[int, Edits] = {}
+        self._grammars: dict[int, Grammar] = {}
         self._tops: dict[int, int] = {}
 
     def admit(self, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.sampling
         self._draws[slot] = self._draw(sampling)
         self._edits.pop(slot, None)
+        self._grammars.pop(slot, None)
         self._tops.pop(slot, None)
         if needs_edits(sampling):
             self._edits[slot] = Edits(admission)
+        if isinstance(sampling, Guided):
+            self._grammars[slot] = sampling.state
         if sampling.logprobs is not None:
             self._tops[slot] = sampling.logprobs
 
     def launch(self, plan: Plan, batch: Batch) -> Sampled:
-        """Call this once the step before has been read: penalties depend on its tokens."""
+        """Call this once the step before has been read: penalties and grammars depend on its tokens."""
         sampled = Sampled()
         # A few rows of logits at a time, so that memory grows with neither the batch nor the prompt.
         size = self._ops.max_logit_rows
@@ -68,6 +74,10 @@ class Sampler:
         result = StepResult([token for part in sampled.tokens for token in part.tolist()])
         for entry, edits in sampled.observers:
             edits.observe(max(result.tokens[entry], 0))
+        for entry, grammar in sampled.grammars:
+            if grammar.error:
+                result.errors[entry] = grammar.error
+            grammar.observe(result.tokens[entry])
         for entries, tops, scores in sampled.scores:
             result.scores.update(zip(entries, _unpack(scores, tops), strict=True))
         for scoring, scores in sampled.prompt_scores:
@@ -78,18 +88,26 @@ class Sampler:
         slots = batch.slots[rows]
         draws = self._draws[slots]
         draws["key"] += batch.positions[rows].astype(np.uint64) * _POSITION_STRIDE
-        listed = plan.slots[first : first + len(rows)] if self._edits or self._tops else []
+        listed = plan.slots[first : first + len(rows)] if self._edits or self._grammars or self._tops else []
         edits = {
             row: self._edits[slot]
             for row, slot in enumerate(listed)
             if slot in self._edits and self._edits[slot].length == plan.ends[first + row]
         }
         sampled.observers += [(first + row, row_edits) for row, row_edits in edits.items()]
+        grammars = {
+            row: self._grammars[slot]
+            for row, slot in enumerate(listed)
+            if slot in self._grammars and self._grammars[slot].length == plan.ends[first + row]
+        }
+        sampled.grammars += [(first + row, grammar) for row, grammar in grammars.items()]
+        tops = {row: self._tops[slot] for row, slot in enumerate(listed) if slot in self._tops}
         logits = self._logits(rows)
-        with edited(logits, edits):
+        undrafted = {row: (grammar, ()) for row, grammar in grammars.items()}
+        with edited(logits, edits), masked(self._ops, logits, undrafted, restored=list(tops.keys() & grammars)):
             tokens = self._ops.sample(logits, draws, slots)
         sampled.tokens.append(download(tokens))
-        if tops := {row: self._tops[slot] for row, slot in enumerate(listed) if slot in self._tops}:
+        if tops:
             scores = self._score(logits, tokens, np.array(list(tops), np.int32), max(tops.values()))
             sampled.scores.append(([first + row for row in tops], list(tops.values()), scores))
 
