@@ -55,8 +55,9 @@ class Driver:
         kv = {"tokens_per_block": info.tokens_per_block, **(kv or {})}
         parsed = parse_options(defaults | options | {"kv_cache_config": kv})
         pages = pages or info.pages
-        longest = min(info.max_seq_len, pages * info.tokens_per_block)
-        self.engine = self.worker.engine = Engine(parsed, Limits(setup.spec.vocab_size, pages, longest, longest))
+        longest = setup.layout.longest_sequence(pages, info.tokens_per_block, info.max_seq_len)
+        limits = Limits(setup.spec.vocab_size, pages, longest, longest, setup.layout)
+        self.engine = self.worker.engine = Engine(parsed, limits)
         self.worker.overlap = not parsed.disable_overlap_scheduler
         return self
 

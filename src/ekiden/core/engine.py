@@ -23,6 +23,7 @@ from ekiden.core.messages import Cancel, Finished, PeerLost, Started, Stats, Sub
 from ekiden.core.plan import Plan, StepResult
 from ekiden.core.scheduler import Scheduler, Step
 from ekiden.core.sequence import Sequence, State
+from ekiden.core.tiers import Store, Tiers
 
 NOT_FINITE_MESSAGE = "the model gave NaN or infinite logits for this request; with float16, try bfloat16 or float32"
 
@@ -30,10 +31,12 @@ Message = Submit | Cancel | PeerLost | ReaderMessage | OwnerMessage
 
 
 class Engine:
-    def __init__(self, options: Options, limits: Limits, identity: Identity | None = None) -> None:
+    def __init__(
+        self, options: Options, limits: Limits, identity: Identity | None = None, store: Store | None = None
+    ) -> None:
         """Without an identity it neither fetches nor lends."""
         self._stats, self._intake = Stats(), Intake(limits)
-        self.cache = KvCache(options.kv_cache_config, limits.pages)
+        self.cache = KvCache(options.kv_cache_config, limits.pages, limits.layout)
         self._scheduler = Scheduler(options, self.cache, self._stats, observer=self)
         self._sequences: dict[tuple[bytes, int], Sequence] = {}
         self._in_flight: deque[Step] = deque()
@@ -43,11 +46,12 @@ class Engine:
         timeout_sec = options.cache_transceiver_config.kv_transfer_timeout_ms / 1000
         self.fetcher = Fetcher(identity, timeout_sec, self._scheduler, self._stats, self._actions)
         self.lender = Lender(identity, timeout_sec, self._intake, self._scheduler, self.fetcher.room, self._actions)
+        self.tiers = None if store is None else Tiers(store, self._scheduler, self._stats)
 
     @property
     def has_deadlines(self) -> bool:
         """Whether `tick` is needed even if nothing happens."""
-        return bool(self.fetcher.fetches or self.lender.leases)
+        return bool(self.fetcher.fetches or self.lender.leases or (self.tiers and self.tiers.busy))
 
     @property
     def idle(self) -> bool:
@@ -57,6 +61,8 @@ class Engine:
         self._stats.running = len(self._scheduler.running)
         self._stats.waiting = len(self._sequences) + len(self.lender.leases) - self._stats.running
         self._stats.pages_held = self.cache.pool.size - self.cache.pool.available
+        if self._stats.pages_held and (len(self.cache.layout.windows) > 1 or not self._stats.pool_shares):
+            self._stats.pool_shares = self.cache.shares()
         return self._stats
 
     def take_updates(self) -> dict[bytes, Update]:
@@ -104,7 +110,11 @@ class Engine:
         self.lender.tick(now_sec)
 
     def schedule(self, now_sec: float) -> Plan | None:
+        for sequence in self.tiers.finish_copies(now_sec) if self.tiers else ():
+            self._turn_to_peers(sequence, now_sec)
         step = self._scheduler.schedule(now_sec)
+        if self.tiers:
+            self.tiers.start_saves()
         if step is None:
             return None
         self._stats.steps += 1
@@ -124,21 +134,33 @@ class Engine:
                 self.cache.end_copy(sequence)
             if token < 0:
                 self.cache.distrust(sequence)
-            elif end // block_size > sequence.published:
-                self.cache.publish(sequence)
+            elif end // block_size > sequence.sealed:
+                self.cache.seal(sequence)
             if sequence.state is not State.ENDED:
                 self._deliver(sequence, entry, result, now_sec)
             if sequence.state is not State.RUNNING:
                 self._scheduler.settle(sequence)
 
+    def may_evict(self, pages: int) -> bool:
+        return self.tiers is None or self.tiers.may_evict(pages)
+
     def on_admitted(self, sequence: Sequence, now_sec: float) -> None:
-        if self._has_peers:
-            self.fetcher.on_admitted(sequence, now_sec)
-            self.lender.on_progress(sequence, [], now_sec)
+        if self.tiers:
+            self.tiers.on_admitted(sequence, now_sec)
+        if not sequence.filled_by:
+            self._turn_to_peers(sequence, now_sec)
 
     def on_stopping(self, sequence: Sequence, now_sec: float) -> None:
         self.fetcher.on_stopping(sequence, now_sec)
         self.lender.on_stopping(sequence)
+        if self.tiers:
+            self.tiers.on_stopping(sequence)
+
+    def _turn_to_peers(self, sequence: Sequence, now_sec: float) -> None:
+        """The sequence has all that this worker had cached."""
+        if self._has_peers:
+            self.fetcher.on_admitted(sequence, now_sec)
+            self.lender.on_progress(sequence, [], now_sec)
 
     def _submit(self, client: bytes, request: Submit, now_sec: float) -> None:
         if (client, request.id) in self._sequences:

@@ -4,6 +4,7 @@ from array import array
 from itertools import chain, count
 from typing import NamedTuple
 
+from ekiden.core.layout import PageLayout, arrange_pages
 from ekiden.core.messages import MAX_TOP_LOGPROBS, Submit
 from ekiden.core.sequence import Sequence
 
@@ -13,6 +14,7 @@ class Limits(NamedTuple):
     pages: int
     max_seq_len: int
     max_prompt_len: int
+    layout: PageLayout = arrange_pages((None,))
 
 
 class Intake:

@@ -1,31 +1,41 @@
-"""Which pages a sequence holds: finding its prefix, growing, publishing and letting go."""
+"""Which pages a sequence holds: finding its prefix, growing, publishing and letting go.
 
-from collections.abc import Iterable
+In a group with an attention window, a sequence holds only the blocks that its next token can see, and a prefix is
+cached if those are.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from ekiden.core.config import KvCacheConfig
+from ekiden.core.layout import PageLayout, blocks_behind
 from ekiden.core.messages import CacheChanges
 from ekiden.core.pages import TOKEN_BYTES, Block, PagePool, root_digest, short_key
 from ekiden.core.plan import Plan
-from ekiden.core.sequence import Sequence
+from ekiden.core.sequence import Run, Sequence
 
 # Room for output that a sequence takes at admission. With none, a full pool would admit work only to preempt it.
 OUTPUT_RESERVE_BLOCKS = 4
+
+Cell = tuple[int, int]  # (group, block): what one page holds for a sequence
 
 
 class Claim(NamedTuple):
     """What admitting a sequence now would take."""
 
-    hits: list[int]  # published pages that start it
-    fresh: int  # pages to allocate
+    blocks: int  # that are cached
+    hits: list[list[int]]  # by group: the published pages that end there
+    fresh: list[int]  # by group: how many pages to allocate
     cost: int  # by how much the pool's available pages would fall
 
 
 class KvCache:
-    def __init__(self, config: KvCacheConfig, pages: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(self, config: KvCacheConfig, pages: int, layout: PageLayout) -> None:
+        self.pool, self.layout = PagePool(pages), layout
         self.block_size = config.tokens_per_block
         self._config = config
+        self._behind = [blocks_behind(window, self.block_size) for window in layout.windows]  # by group
         self._computing: dict[Block, Sequence] = {}
         self._version = 0
 
@@ -42,65 +52,150 @@ class KvCache:
         stored, removed = (self._keys(block for block in changes if changes[block] is kept) for kept in (True, False))
         return CacheChanges(self._version, stored, removed)
 
+    def shares(self) -> dict[str, float]:
+        """Of the held pages, by window. There must be some."""
+        held: Counter[str] = Counter()
+        for group, window in enumerate(self.layout.windows):
+            held[str(window or "full")] += self.pool.held_by_group[group]
+        return {name: pages / held.total() for name, pages in held.items()}
+
     def claim(self, sequence: Sequence) -> Claim | None:
         """None if the sequence does better to wait: another is computing its next block."""
         if sequence.awaited_block is not None and self._worth_waiting(sequence, sequence.awaited_block):
             return None
-        hits, sequence.awaited_block = [], None
-        for index in range(self._reusable(sequence) // self.block_size):
-            if (page := self.pool.find(self._whole_block(sequence, index))) is not None:
-                hits.append(page)
-            elif self._worth_waiting(sequence, index):
-                sequence.awaited_block = index
-                return None
-            else:
+        published, sequence.awaited_block = self.pool.published, None
+        blocks = self.longest_prefix(sequence, 0, published.__contains__)
+        if blocks < self._reusable(sequence) // self.block_size and self._worth_waiting(sequence, blocks):
+            sequence.awaited_block = blocks
+            return None
+        hits = [
+            [published[self.block(sequence, group, index)] for index in range(max(blocks - behind, 0), blocks)]
+            for group, behind in enumerate(self._behind)
+        ]
+        # A window, the block in hand, and one more for the step that is planned while that is computed.
+        fresh = [min(self._reserved_blocks(sequence) - blocks, behind + 2) for behind in self._behind]
+        idle_hits = sum(not self.pool.holders[page] for pages in hits for page in pages)
+        return Claim(blocks, hits, fresh, sum(fresh) + idle_hits)
+
+    def longest_prefix(self, sequence: Sequence, start: int, has: Callable[[Block], bool]) -> int:
+        """How many blocks the sequence could skip, if it has `start` of them and takes the rest from a source."""
+        most = self._reusable(sequence) // self.block_size
+
+        def lacks(group: int, index: int) -> bool:
+            return not has(self.block(sequence, group, index))
+
+        # Going forward, a cold prompt costs one look. Windows must be searched from the far end.
+        full = self.layout.windows.count(None)
+        for group in range(full):
+            most = next((index for index in range(start, most) if lacks(group, index)), most)
+        for index in reversed(range(start, most) if full < len(self._behind) else ()):
+            if index < most - self._behind[full]:
                 break
-        known = sequence.goal
-        room = max(known, min(sequence.max_len - 1, known + OUTPUT_RESERVE_BLOCKS * self.block_size))
-        fresh = -(-room // self.block_size) - len(hits)
-        return Claim(hits, fresh, fresh + sum(not self.pool.holders[page] for page in hits))
+            seen_by = (group for group in range(full, len(self._behind)) if index >= most - self._behind[group])
+            if any(lacks(group, index) for group in seen_by):
+                most = index
+        return most
 
     def attach(self, sequence: Sequence, claim: Claim) -> None:
         """Give a sequence its pages, and move its counters past the whole blocks that they already hold."""
-        for page in claim.hits:
-            self.pool.hold(page)
-        sequence.pages = claim.hits + [self.pool.allocate() for _ in range(claim.fresh)]
-        sequence.published = len(claim.hits)
-        sequence.computed = sequence.scheduled = sequence.published * self.block_size
+        for pages in claim.hits:
+            for page in pages:
+                self.pool.hold(page)
+        sequence.runs = [
+            Run(claim.blocks - len(hits), hits + [self.pool.allocate(group) for _ in range(fresh)])
+            for group, (hits, fresh) in enumerate(zip(claim.hits, claim.fresh, strict=True))
+        ]
+        sequence.sealed = claim.blocks
+        sequence.computed = sequence.scheduled = claim.blocks * self.block_size
         if self._config.enable_block_reuse:
-            for index in range(sequence.published, len(sequence.tokens) // self.block_size):
-                self._computing.setdefault(self._whole_block(sequence, index), sequence)
+            for index in range(claim.blocks, len(sequence.tokens) // self.block_size):
+                self._computing.setdefault(self.block(sequence, 0, index), sequence)
+
+    def cells(self, blocks: range, end: int) -> list[Cell]:
+        """Those of these blocks that a sequence needs in order to go on from block `end`."""
+        groups = list(enumerate(self._behind))
+        return [(group, index) for index in blocks for group, behind in groups if index >= end - behind]
+
+    def fill_targets(self, sequence: Sequence, end: int) -> dict[Cell, int]:
+        """The private pages into which to read a sequence's blocks up to `end`; none if there is no room."""
+        start, runs = sequence.sealed, sequence.runs
+        # A window's pages may have gone into an earlier fill.
+        short = [min(end - start, behind) - (run.end - start) for run, behind in zip(runs, self._behind, strict=True)]
+        if sum(max(count, 0) for count in short) > self.pool.available:
+            return {}
+        for group, count in enumerate(short):
+            runs[group].pages += [self.pool.allocate(group) for _ in range(count)]
+        cells, skipped = self.cells(range(start, end), end), self._skipped(start, end)
+        return {(group, index): runs[group][index - skipped[group]] for group, index in cells}
+
+    def filled(self, sequence: Sequence, end: int) -> None:
+        """The targets hold their blocks, so the sequence moves on. It has not begun, so its pages may be renumbered."""
+        start = sequence.sealed
+        for run, skipped in zip(sequence.runs, self._skipped(start, end), strict=True):
+            if skipped:
+                self._release(run.cut_before(start))
+                run.first += skipped
+            self._release(run.cut_from(self._reserved_blocks(sequence)))
+        sequence.computed = sequence.scheduled = end * self.block_size
+        self.seal(sequence)
 
     def begin(self, sequence: Sequence, plan: Plan) -> None:
-        """Tell the runner of the pages, and start the next one from a copy if part of its block is cached."""
-        plan.table_writes += [(0, sequence.slot, index, page) for index, page in enumerate(sequence.pages)]
-        index = sequence.computed // self.block_size
-        source, matching = self._find_partial(sequence, index)
-        if matching:
-            # Held, or a transport could be filling it for someone else by the time the device gets to the copy.
-            self.pool.hold(source)
-            sequence.copy_source = source
-            plan.page_copies.append((source, sequence.pages[index]))
+        """Tell the runner of the pages, and start the next block from copies if part of it is cached."""
+        for group, run in enumerate(sequence.runs):
+            plan.table_writes += [(group, sequence.slot, index, page) for index, page in run.numbered()]
+        sequence.room = min(run.end for run in sequence.runs) * self.block_size
+        index = sequence.sealed
+        end = min(self._reusable(sequence), (index + 1) * self.block_size, sequence.room)
+        if not self._config.enable_partial_reuse or end <= sequence.computed:
+            return
+        found = [self.pool.find_partial(block) for block in self._in_groups(self._cut_block(sequence, index, end))]
+        if matching := min(length for _, length in found):
+            for (source, _), run in zip(found, sequence.runs, strict=True):
+                # Held, or a transport could be filling it for someone else by the time the device gets to the copy.
+                self.pool.hold(source)
+                sequence.copy_sources.append(source)
+                plan.page_copies.append((source, run[index]))
             sequence.computed = sequence.scheduled = sequence.computed + matching
 
     def end_copy(self, sequence: Sequence) -> None:
-        if sequence.copy_source is not None:
-            self.pool.release(sequence.copy_source)
-            sequence.copy_source = None
+        self._release(sequence.copy_sources)
+        sequence.copy_sources = []
 
-    def grow(self, sequence: Sequence, plan: Plan) -> None:
-        sequence.pages.append(self.pool.allocate())
-        plan.table_writes.append((0, sequence.slot, len(sequence.pages) - 1, sequence.pages[-1]))
+    def growth(self, sequence: Sequence) -> int:
+        """The pages that room for one more block takes."""
+        return sum(run.end * self.block_size == sequence.room for run in sequence.runs)
 
-    def publish(self, sequence: Sequence) -> None:
-        """Offer the blocks that are now whole and confirmed."""
-        if not self._config.enable_block_reuse or sequence.poisoned:
-            return
-        for index in range(sequence.published, sequence.cacheable // self.block_size):
-            block = self._whole_block(sequence, index)
-            self.pool.publish(sequence.pages[index], block)
-            self._computing.pop(block, None)
-            sequence.published = index + 1
+    def grow(self, sequence: Sequence, end: int, plan: Plan) -> None:
+        """Make room for the positions before `end`, as far as pages are available."""
+        while sequence.room < end and self.growth(sequence) <= self.pool.available:
+            for group, run in enumerate(sequence.runs):
+                if run.end * self.block_size == sequence.room:
+                    run.pages.append(self.pool.allocate(group))
+                    plan.table_writes.append((group, sequence.slot, run.end - 1, run.pages[-1]))
+            sequence.room += self.block_size
+
+    def seal(self, sequence: Sequence) -> None:
+        """Offer the blocks that are now whole and confirmed, and let go of those that a window has passed."""
+        start, sequence.sealed = sequence.sealed, sequence.cacheable // self.block_size
+        if self._config.enable_block_reuse and not sequence.poisoned:
+            for index in range(start, sequence.sealed):
+                self._computing.pop(self.block(sequence, 0, index), None)
+                for group, run in enumerate(sequence.runs):
+                    if index >= run.first:
+                        self.pool.publish(run[index], self.block(sequence, group, index))
+        for run, behind in zip(sequence.runs, self._behind, strict=True):
+            self._release(run.cut_before(sequence.sealed - behind))
+
+    def passing(self, sequences: list[Sequence]) -> int:
+        """The pages that windows will pass once the steps in flight are done."""
+        if not self.layout.windows[-1]:
+            return 0
+        return sum(
+            max(sequence.scheduled // self.block_size - behind - run.first, 0)
+            for sequence in sequences
+            if sequence.scheduled > sequence.computed
+            for run, behind in zip(sequence.runs, self._behind, strict=True)
+        )
 
     def distrust(self, sequence: Sequence) -> None:
         """Keep a sequence's pages from everyone else: any of them may be where its NaN came from."""
@@ -113,23 +208,55 @@ class KvCache:
 
     def detach(self, sequence: Sequence) -> None:
         """Let go of a sequence with no step in flight. What it computed stays cached."""
-        for block in sequence.blocks[sequence.published :]:
+        for block in sequence.blocks[sequence.sealed :]:
             if self._computing.get(block) is sequence:
                 del self._computing[block]
-        keep_tail = self._config.enable_block_reuse and self._config.enable_partial_reuse and not sequence.poisoned
-        if keep_tail and sequence.cacheable % self.block_size:
-            tail = self._block(sequence, sequence.published, sequence.cacheable)
-            self.pool.publish(sequence.pages[sequence.published], tail)
-        # Last page first, so that eviction eats a history from its end.
-        for index, page in reversed(list(enumerate(sequence.pages))):
+        reusable = self._config.enable_block_reuse and not sequence.poisoned
+        if reusable and self._config.enable_partial_reuse and sequence.cacheable % self.block_size:
+            tail = self._cut_block(sequence, sequence.sealed, sequence.cacheable)
+            for block, run in zip(self._in_groups(tail), sequence.runs, strict=True):
+                self.pool.publish(run[sequence.sealed], block)
+        # Last block first, so that eviction eats a history from its end.
+        held = [(index, group, page) for group, run in enumerate(sequence.runs) for index, page in run.numbered()]
+        for index, group, page in sorted(held, reverse=True):
             self.pool.release(page)
-            if index < sequence.published:
-                self.pool.touch(sequence.blocks[index])  # another page may be the one that was published for it
-        sequence.pages = []
-        sequence.computed = sequence.scheduled = sequence.published = 0
+            if reusable and index < sequence.sealed:
+                self.pool.touch(self.block(sequence, group, index))  # another page may have been published for it
+        sequence.runs = []
+        sequence.computed = sequence.scheduled = sequence.sealed = sequence.unsettled = 0
+
+    def block(self, sequence: Sequence, group: int, index: int) -> Block:
+        """The name of a whole block's page."""
+        while (count := len(sequence.blocks)) <= index:
+            sequence.blocks.append(self._cut_block(sequence, count, (count + 1) * self.block_size))
+        block = sequence.blocks[index]
+        return Block(block.parent, block.tokens, group) if group else block
+
+    def is_whole(self, block: Block) -> bool:
+        return len(block.tokens) == self.block_size * TOKEN_BYTES
+
+    def _cut_block(self, sequence: Sequence, index: int, end: int) -> Block:
+        parent = self.block(sequence, 0, index - 1).digest() if index else root_digest(sequence.cache_salt)
+        return Block(parent, sequence.tokens[index * self.block_size : end].tobytes())
+
+    def _in_groups(self, block: Block) -> Iterator[Block]:
+        return (Block(block.parent, block.tokens, group) for group in range(len(self._behind)))
+
+    def _skipped(self, start: int, end: int) -> list[int]:
+        """By group: the blocks from `start` that are out of sight from `end`."""
+        return [max(end - behind - start, 0) for behind in self._behind]
+
+    def _reserved_blocks(self, sequence: Sequence) -> int:
+        known = sequence.goal
+        room = max(known, min(sequence.max_len - 1, known + OUTPUT_RESERVE_BLOCKS * self.block_size))
+        return -(-room // self.block_size)
+
+    def _release(self, pages: list[int]) -> None:
+        for page in pages:
+            self.pool.release(page)
 
     def _worth_waiting(self, sequence: Sequence, index: int) -> bool:
-        leader = self._computing.get(sequence.blocks[index])
+        leader = self._computing.get(self.block(sequence, 0, index))
         if leader is None or leader.order[0] > sequence.order[0]:  # a lower priority may get no turn
             return False
         if leader.filled_by is None:
@@ -138,28 +265,14 @@ class KvCache:
         # of it, as a fetch publishes nothing before its end.
         middle = (index + len(leader.blocks)) // 2
         shares_most = middle < len(sequence.tokens) // self.block_size
-        return not sequence.lent_for and shares_most and self._whole_block(sequence, middle) == leader.blocks[middle]
+        return not sequence.lent_for and shares_most and self.block(sequence, 0, middle) == leader.blocks[middle]
 
     def _keys(self, blocks: Iterable[Block]) -> list[int]:
-        return [short_key(block.digest()) for block in blocks if len(block.tokens) == self.block_size * TOKEN_BYTES]
+        """Routers hear of the first group alone."""
+        return [short_key(block.digest()) for block in blocks if not block.group and self.is_whole(block)]
 
     def _reusable(self, sequence: Sequence) -> int:
         """Pages hold no logits, so the positions whose logits are needed must be computed."""
         if not self._config.enable_block_reuse:
             return 0
         return sequence.scored if sequence.wants_prompt_scores else len(sequence.tokens) - 1
-
-    def _find_partial(self, sequence: Sequence, index: int) -> tuple[int, int]:
-        end = min(self._reusable(sequence), (index + 1) * self.block_size)
-        if not self._config.enable_partial_reuse or end <= index * self.block_size:
-            return 0, 0
-        return self.pool.find_partial(self._block(sequence, index, end))
-
-    def _whole_block(self, sequence: Sequence, index: int) -> Block:
-        while (count := len(sequence.blocks)) <= index:
-            sequence.blocks.append(self._block(sequence, count, (count + 1) * self.block_size))
-        return sequence.blocks[index]
-
-    def _block(self, sequence: Sequence, index: int, end: int) -> Block:
-        parent = sequence.blocks[index - 1].digest() if index else root_digest(sequence.cache_salt)
-        return Block(parent, sequence.tokens[index * self.block_size : end].tobytes())

@@ -4,6 +4,8 @@ A page holds one block of tokens for a group of layers with the same attention w
 groups draw on one pool.
 """
 
+import sys
+from bisect import bisect_right
 from collections import Counter
 from functools import cache
 from typing import NamedTuple
@@ -31,12 +33,15 @@ class PageLayout(NamedTuple):
     def pages_needed(self, tokens: int, block_size: int) -> int:
         """For one sequence to reach this length, whatever it finds cached: a window of hits and one to fill."""
         blocks = -(-tokens // block_size)
-        return sum(min(blocks, 2 * window_blocks(window, block_size)) if window else blocks for window in self.windows)
+        return sum(min(blocks, 2 * blocks_behind(window, block_size) + 2) for window in self.windows)
+
+    def longest_sequence(self, pages: int, block_size: int, context: int) -> int:
+        return bisect_right(range(1, context + 1), pages, key=lambda tokens: self.pages_needed(tokens, block_size))
 
 
-def window_blocks(window: int, block_size: int) -> int:
-    """The most blocks that one query's keys can lie in."""
-    return -(-(window - 1) // block_size) + 1
+def blocks_behind(window: Window, block_size: int) -> int:
+    """How many earlier blocks a block's first token sees. At least one, so that a prefix always has a page."""
+    return max(-(-(window - 1) // block_size), 1) if window else sys.maxsize
 
 
 @cache

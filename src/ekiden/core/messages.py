@@ -149,7 +149,7 @@ class Stats(Struct, array_like=True):
     reloaded_tokens: int = 0  # from the host or disk tier; they count as reused too
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    pool_shares: dict[str, float] = {}  # of the held pages, by attention window
+    pool_shares: dict[str, float] = {}  # of the pages held, now or last, by attention window
 
 
 class WorkerInfo(Struct, tag=True, kw_only=True):

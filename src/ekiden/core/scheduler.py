@@ -24,6 +24,9 @@ _ORDER = attrgetter("order")
 
 
 class Observer(Protocol):
+    def may_evict(self, pages: int) -> bool:
+        """Whether an admission may take that many of the available pages now."""
+
     def on_admitted(self, sequence: Sequence, now_sec: float) -> None:
         """The sequence has a slot and pages, and has not been planned yet."""
 
@@ -35,7 +38,7 @@ class Observer(Protocol):
 class Step:
     now_sec: float
     budget: int
-    pages_due: int  # that stopped sequences will give back, and that no one is waiting for yet
+    pages_due: int  # that stopped sequences and windows will give back, and that no one is waiting for yet
     queue: list[Sequence]  # those that were running already, best first
     visited: int = 0  # how many of them have had their turn
     plan: Plan = field(default_factory=Plan)
@@ -78,7 +81,7 @@ class Scheduler:
         if sequence.in_flight or self._leaving.pop(sequence, None) is None:
             return
         if sequence.lent_for:
-            self._lent_pages -= Counter({sequence.lent_for[0]: len(sequence.pages)})
+            self._lent_pages -= Counter({sequence.lent_for[0]: self.pages_needed(sequence)})
             self._lent_slots -= Counter([sequence.lent_for[0]])
         self.cache.detach(sequence)
         self._free_slots.append(sequence.slot)
@@ -101,9 +104,11 @@ class Scheduler:
             if (capped := self._over_cap(candidate, step)) or (claim := self.cache.claim(candidate)) is None:
                 postponed.append(heappop(self._waiting)[-1])
                 followers += not capped
-            elif not self._fits_budget(candidate.goal - len(claim.hits) * self.cache.block_size, step.budget):
+            elif not self._fits_budget(candidate.goal - claim.blocks * self.cache.block_size, step.budget):
                 break
             elif self._free_slots and claim.cost <= self.cache.pool.available:
+                if not self._observer.may_evict(claim.cost):
+                    break
                 heappop(self._waiting)
                 self._admit(candidate, claim, step)
             elif not self._make_room(candidate, claim, step):
@@ -113,6 +118,16 @@ class Scheduler:
             self.add(sequence)
         return step if step.sequences else None
 
+    def pages_needed(self, sequence: Sequence) -> int:
+        return self.cache.layout.pages_needed(sequence.goal, self.cache.block_size)
+
+    def count_reuse(self, sequence: Sequence, start: int) -> None:
+        """The sequence has moved on from `start` without computing."""
+        if not sequence.resumed:
+            found = max(min(sequence.computed, sequence.prompt_len) - start, 0)
+            sequence.cached_tokens += found
+            self._stats.reused_tokens += found
+
     def _fits_budget(self, uncached: int, budget: int) -> bool:
         # Even with chunking off, a preempted sequence may have outgrown a step.
         may_chunk = self._options.enable_chunked_prefill or uncached > self._step_tokens
@@ -121,7 +136,7 @@ class Scheduler:
     def _over_cap(self, sequence: Sequence, step: Step) -> bool:
         if sequence.lent_for is None or not self._lent_slots[reader := sequence.lent_for[0]]:
             return False
-        pages = self._lent_pages[reader] + sequence.goal // self.cache.block_size
+        pages = self._lent_pages[reader] + self.pages_needed(sequence)
         if max(pages / self.cache.pool.size, (self._lent_slots[reader] + 1) / self.slots) > MAX_SHARE_PER_READER:
             step.capped_readers.add(reader)
         # Its later leases wait too, or small ones would overtake a large one for ever.
@@ -132,11 +147,11 @@ class Scheduler:
         insort(self.running, sequence, key=_ORDER)
         self.cache.attach(sequence, claim)
         if sequence.lent_for:
-            self._lent_pages[sequence.lent_for[0]] += len(sequence.pages)
+            self._lent_pages[sequence.lent_for[0]] += self.pages_needed(sequence)
             self._lent_slots[sequence.lent_for[0]] += 1
         if not sequence.resumed:
             sequence.admitted_sec = step.now_sec
-        self._count_reuse(sequence, 0)
+        self.count_reuse(sequence, 0)
         self._observer.on_admitted(sequence, step.now_sec)
         self._take_turns(step, [sequence])
 
@@ -144,15 +159,9 @@ class Scheduler:
         """Only now, since a fetch may have moved the sequence on, and the runner hears of nothing without a step."""
         sequence.begun, sequence.fetch_order, before = True, None, sequence.computed
         self.cache.begin(sequence, plan)
-        self._count_reuse(sequence, before)
+        self.count_reuse(sequence, before)
         admission = Admission(sequence.slot, sequence.tokens.tobytes(), sequence.prompt_len, sequence.sampling)
         plan.admissions.append(admission)
-
-    def _count_reuse(self, sequence: Sequence, start: int) -> None:
-        if not sequence.resumed:
-            found = max(min(sequence.computed, sequence.prompt_len) - start, 0)
-            sequence.cached_tokens += found
-            self._stats.reused_tokens += found
 
     def _make_room(self, candidate: Sequence, claim: Claim, step: Step) -> bool:
         """Preempt one sequence of a lower priority, unless enough is on its way back already."""
@@ -168,7 +177,7 @@ class Scheduler:
             self._take_turns(step, step.queue[start:until])
 
     def _take_turns(self, step: Step, sequences: list[Sequence]) -> None:
-        plan, block_size = step.plan, self.cache.block_size
+        plan = step.plan
         for sequence in sequences:
             if not step.budget or sequence.state is not State.RUNNING:
                 break
@@ -180,14 +189,12 @@ class Scheduler:
             gap = sequence.goal - start
             if gap <= 0 and start + 1 >= sequence.max_len:
                 continue
-            # Admission made room for all known tokens, so only a new one can need a page.
-            if start == len(sequence.pages) * block_size and not self._grow(sequence, step):
+            count = 1 if gap <= 0 else min(gap, self._chunk_budget(sequence, step))
+            if start + count > sequence.room and not (count := self._grow(sequence, count, step)):
                 continue
-            count = 1
             if gap <= 0:
                 plan.tokens.append(~sequence.slot)
             else:
-                count = min(gap, self._chunk_budget(sequence, step))
                 self._score_prompt(sequence, start + count, plan)
                 plan.tokens.extend(sequence.tokens[start : start + count])
             step.budget -= count
@@ -212,17 +219,19 @@ class Scheduler:
             plan.prompt_scoring.append(PromptScoring(len(plan.slots), first_row, targets, top))
             sequence.scored = end
 
-    def _grow(self, sequence: Sequence, step: Step) -> bool:
-        pool = self.cache.pool
-        step.short_of_pages |= not pool.available
-        while not pool.available and not step.pages_due:
-            if self._preempt_worst(step) is sequence:
-                return False
-        if not pool.available:
-            step.pages_due -= 1
-            return False
-        self.cache.grow(sequence, step.plan)
-        return True
+    def _grow(self, sequence: Sequence, count: int, step: Step) -> int:
+        """Find pages for up to `count` more tokens. Only the first of them is worth a preemption."""
+        cache, start = self.cache, sequence.scheduled
+        if start == sequence.room and (needed := cache.growth(sequence)) > cache.pool.available:
+            if not step.short_of_pages:
+                step.short_of_pages = True
+                step.pages_due += cache.passing(self.running)
+            while needed > cache.pool.available + step.pages_due:
+                if self._preempt_worst(step) is sequence:
+                    return 0
+            step.pages_due -= max(needed - cache.pool.available, 0)
+        cache.grow(sequence, start + count, step.plan)
+        return min(count, sequence.room - start)
 
     def _preempt_worst(self, step: Step) -> Sequence:
         victim = self.running[-1]

@@ -1,6 +1,7 @@
 """A request as its worker sees it."""
 
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -18,6 +19,35 @@ class State(Enum):
     ENDED = auto()
 
 
+@dataclass(slots=True)
+class Run:
+    """A sequence's pages in one group of layers, for consecutive blocks."""
+
+    first: int
+    pages: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+    def __getitem__(self, block: int) -> int:
+        return self.pages[block - self.first]
+
+    def numbered(self) -> Iterator[tuple[int, int]]:
+        return enumerate(self.pages, self.first)
+
+    def cut_before(self, block: int) -> list[int]:
+        passed = self.pages[: max(block - self.first, 0)]
+        del self.pages[: len(passed)]
+        self.first += len(passed)
+        return passed
+
+    def cut_from(self, block: int) -> list[int]:
+        surplus = self.pages[block - self.first :]
+        del self.pages[block - self.first :]
+        return surplus
+
+
 @dataclass(slots=True, eq=False)
 class Sequence:
     client: bytes
@@ -31,7 +61,7 @@ class Sequence:
     arrived_sec: float
 
     fetch_order: FetchOrder | None = None
-    filled_by: Id | None = None  # the fetch that is writing to its pages
+    filled_by: Id | None = None  # the fetch or the load from a tier that is writing to its pages
     lent_for: Id | None = None  # the peer's fetch that it exists to serve
 
     state: State = State.WAITING
@@ -40,11 +70,13 @@ class Sequence:
     scored: int = 0  # prompt positions whose logprobs are taken care of
     slot: int = -1
     begun: bool = False  # the runner has been told of its slot and pages
-    pages: list[int] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)  # by group
+    room: int = 0  # the end of the positions that have pages, once it has begun
     blocks: list[Block] = field(default_factory=list)  # whole blocks of `tokens`, as far as they were needed
     awaited_block: int | None = None  # the index of one that it waits for another sequence to compute
-    published: int = 0  # leading pages offered for reuse
-    copy_source: int | None = None  # a page held until the step that copies it is done
+    sealed: int = 0  # leading blocks that will not be written again
+    unsettled: int = 0  # computed tokens whose entries a drafter has yet to write
+    copy_sources: list[int] = field(default_factory=list)  # pages held until the step that copies them is done
     poisoned: bool = False  # a step gave NaN, so its pages are not to be trusted
 
     resumed: bool = False
@@ -52,6 +84,10 @@ class Sequence:
     admitted_sec: float = 0.0
     transfer_sec: float = 0.0
     cached_tokens: int = 0
+
+    @property
+    def pages(self) -> list[int]:
+        return [page for run in self.runs for page in run.pages]
 
     @property
     def in_flight(self) -> bool:
@@ -66,7 +102,7 @@ class Sequence:
     @property
     def cacheable(self) -> int:
         # A cancelled sequence never learns the token that its last step was fed.
-        return min(self.computed, len(self.tokens))
+        return min(self.computed - self.unsettled, len(self.tokens))
 
     @property
     def wants_prompt_scores(self) -> bool:

@@ -53,8 +53,8 @@ class Worker:
             folder, (host, key) = Path(launch.socket_path).parent, structs.astuple(launch.peering)
             self.exporter = Exporter(self.shared_arena, folder, host, guarded=key is not None)
             likeness = {"protocol": PROTOCOL, "weights": fingerprint, "dtype": dtype, "kernels": kernels}
-            likeness |= {"tokens_per_block": str(setup.tokens_per_block)}
-            likeness |= {name: str(getattr(setup.spec, name)) for name in ("ropes", "norm_eps", "heads", "kv_heads")}
+            likeness |= {"tokens_per_block": str(setup.tokens_per_block), "KV dtype": str(setup.cache_dtype)}
+            likeness |= {name: str(value) for name, value in structs.asdict(setup.spec).items()}
             identity = Identity(worker_id, likeness, self.exporter.source)
         self.engine = Engine(structs.replace(options, max_num_tokens=setup.max_rows), limits, identity)
         self.overlap = not options.disable_overlap_scheduler
@@ -128,10 +128,12 @@ class Worker:
 
 
 def _fit_limits(launch: Launch, setup: Setup, pages: int) -> Limits:
-    longest = min(setup.max_positions, pages * setup.tokens_per_block)
+    longest = setup.layout.longest_sequence(pages, setup.tokens_per_block, setup.max_positions)
+    if not longest:
+        raise StartupError(f"too little memory for the KV cache: {pages} pages do not hold a block of every layer")
     if longest < setup.max_positions:
         logger.warning(
             "the KV cache holds %d tokens, so the context is cut from %d to that", longest, setup.max_positions
         )
     longest_prompt = longest if launch.options.enable_chunked_prefill else min(longest, setup.max_rows)
-    return Limits(setup.spec.vocab_size, pages, longest, longest_prompt)
+    return Limits(setup.spec.vocab_size, pages, longest, longest_prompt, setup.layout)

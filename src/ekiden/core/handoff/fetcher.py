@@ -32,6 +32,7 @@ from ekiden.core.handoff.messages import (
     Verdict,
     Warn,
 )
+from ekiden.core.kv_cache import Cell
 from ekiden.core.messages import Peer, Sampling, Scored, Stats, Submit
 from ekiden.core.scheduler import Scheduler
 from ekiden.core.sequence import Sequence, State
@@ -57,7 +58,8 @@ class Fetch:
     id: Id
     owner: Peer
     sequence: Sequence
-    targets: dict[int, int]  # our private page for each block
+    blocks: range
+    targets: dict[Cell, int]  # our private pages
     awaited: set[int]  # blocks not yet offered
     deadline_sec: float
     phase: Phase = Phase.COPYING
@@ -98,13 +100,14 @@ class Fetcher:
             return
         # The last token is always computed here, for its logits.
         limit = known - 1 if order.max_tokens is None else min(known - 1, order.max_tokens)
-        blocks = range(sequence.published, limit // size)
+        blocks = range(sequence.sealed, limit // size)
         if not blocks or order.peer.id == self._identity.id or self._avoided.get(order.peer.id, now_sec) > now_sec:
             return
-        targets = {block: sequence.pages[block] for block in blocks}
+        if not (targets := self._cache.fill_targets(sequence, blocks.stop)):
+            return
         patient = order.max_tokens is None
         deadline_sec = now_sec + (self._timeout_sec if patient else min(self._timeout_sec, IMPATIENT_TIMEOUT_SEC))
-        fetch = Fetch(self._mint(), order.peer, sequence, targets, set(blocks), deadline_sec)
+        fetch = Fetch(self._mint(), order.peer, sequence, blocks, targets, set(blocks), deadline_sec)
         self.fetches[fetch.id], sequence.filled_by = fetch, fetch.id
         tokens = sequence.tokens[: blocks.stop * size + 1].tolist()
         sampling = Sampling(max_tokens=0, prompt_logprobs=sequence.sampling.prompt_logprobs)
@@ -116,18 +119,23 @@ class Fetcher:
         fetch = self._addressed(offer)
         if fetch is None or fetch.phase is not Phase.COPYING:
             return
-        blocks = range(offer.first_block, offer.first_block + len(offer.pages))
-        if not fetch.awaited.issuperset(blocks):
+        blocks = range(offer.first_block, offer.end_block)
+        if not all(block in fetch.awaited for block in blocks):
+            return
+        cells = self._cache.cells(blocks, fetch.blocks.stop)
+        if len(cells) != len(offer.pages):
             return
         fetch.lease, fetch.deadline_sec = offer.lease, now_sec + self._timeout_sec
         if blocks:
             fetch.awaited.difference_update(blocks)
             fetch.scores[blocks.start] = offer.prompt_scores
             fetch.reused_tokens, fetch.offered_sec = offer.reused_tokens, now_sec
+        if cells:
             ticket = fetch.id, blocks.start
             fetch.reads.update((ticket, rank) for rank in range(self._identity.ranks))
-            pairs = [(page, fetch.targets[block]) for block, page in zip(blocks, offer.pages, strict=True)]
+            pairs = [(page, fetch.targets[cell]) for cell, page in zip(cells, offer.pages, strict=True)]
             self._actions.append(StartRead(ticket, fetch.owner, offer.source, pairs))
+        self._check_if_copied(fetch, now_sec)
 
     def on_read_ended(self, ticket: Ticket, rank: int, succeeded: bool, now_sec: float) -> None:
         fetch = self.fetches[ticket[0]]
@@ -136,9 +144,8 @@ class Fetcher:
             self._close_if_stopped(fetch)
         elif not succeeded:
             self._avoid(fetch, "its pages could not be read", now_sec, AVOID_SEC)
-        elif not fetch.reads and not fetch.awaited and fetch.lease:
-            fetch.phase, fetch.deadline_sec = Phase.CHECKING, now_sec + self._timeout_sec
-            self._actions.append(TellOwner(fetch.owner, Release(fetch.id, fetch.lease)))
+        else:
+            self._check_if_copied(fetch, now_sec)
 
     def on_verdict(self, verdict: Verdict, now_sec: float) -> tuple[Sequence, list[Scored]] | None:
         """Returns the sequence that the verdict completed, if any, and its prompt's scores."""
@@ -155,7 +162,7 @@ class Fetcher:
 
     def on_stopping(self, sequence: Sequence, now_sec: float) -> None:
         """The sequence is cancelled or preempted. It keeps its pages until the fetch has closed."""
-        if sequence.filled_by and (fetch := self.fetches[sequence.filled_by]).live:
+        if sequence.filled_by and (fetch := self.fetches.get(sequence.filled_by)) and fetch.live:
             self._stop(fetch, now_sec)
 
     def on_peer_lost(self, peer_id: str, now_sec: float) -> None:
@@ -180,13 +187,17 @@ class Fetcher:
         fetch = self.fetches.get(message.fetch)
         return fetch if fetch and fetch.live and fetch.lease in (None, message.lease) else None
 
+    def _check_if_copied(self, fetch: Fetch, now_sec: float) -> None:
+        if not fetch.reads and not fetch.awaited and fetch.lease:
+            fetch.phase, fetch.deadline_sec = Phase.CHECKING, now_sec + self._timeout_sec
+            self._actions.append(TellOwner(fetch.owner, Release(fetch.id, fetch.lease)))
+
     def _publish(self, fetch: Fetch, now_sec: float) -> list[Scored]:
         sequence, size = fetch.sequence, self._cache.block_size
         del self.fetches[fetch.id]
         sequence.filled_by = sequence.fetch_order = None
-        sequence.computed = sequence.scheduled = (max(fetch.targets) + 1) * size
-        self._cache.publish(sequence)
-        self._stats.fetched_tokens += len(fetch.targets) * size
+        self._cache.filled(sequence, fetch.blocks.stop)
+        self._stats.fetched_tokens += len(fetch.blocks) * size
         if not sequence.resumed:  # or the owner may be reusing what it computed for this very request
             sequence.cached_tokens = max(sequence.cached_tokens, min(fetch.reused_tokens, sequence.prompt_len))
         sequence.transfer_sec = now_sec - fetch.offered_sec

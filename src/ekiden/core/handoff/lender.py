@@ -105,7 +105,7 @@ class Lender:
         room = self._room()
         for lease in list(self.leases.values()):
             waiting = lease.sequence.state is State.WAITING
-            if waiting and lease.blocks > room:
+            if waiting and self._scheduler.pages_needed(lease.sequence) > room:
                 self._revoke(lease, "it does not fit beside the owner's own fetches", now_sec)
             elif waiting and not lease.ask.patient and now_sec - lease.sequence.arrived_sec > IMPATIENCE_SEC:
                 self._revoke(lease, "the owner is busy", now_sec)
@@ -132,11 +132,12 @@ class Lender:
         return self._identity.id, next(self._counter)
 
     def _offer(self, lease: Lease, end_block: int, now_sec: float) -> None:
-        sequence, scores = lease.sequence, []
-        if pages := sequence.pages[lease.next_block : end_block]:
+        sequence, blocks, scores = lease.sequence, range(lease.next_block, end_block), []
+        if blocks:
             scores, lease.scores, lease.offered_sec = lease.scores, [], now_sec
-        source = self._identity.source
-        offer = Offer(lease.ask.fetch, lease.id, lease.next_block, pages, source, sequence.cached_tokens, scores)
+        pages = [sequence.runs[group][block] for group, block in self._scheduler.cache.cells(blocks, lease.blocks)]
+        source, reused = self._identity.source, sequence.cached_tokens
+        offer = Offer(lease.ask.fetch, lease.id, blocks.start, blocks.stop, pages, source, reused, scores)
         self._actions.append(TellReader(sequence.client, offer))
         lease.next_block, lease.spoke_sec = end_block, now_sec
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from ekiden.core.messages import Peer, Scored, Submit
 
 # Changes with these messages, and with what any back end keeps in a page.
-PROTOCOL = "1"
+PROTOCOL = "2"
 
 # (incarnation, counter), never reused. The reader mints a fetch's, and the owner a lease's.
 Id = tuple[str, int]
@@ -28,12 +28,13 @@ class Ask(Struct, tag=True):
 
 
 class Offer(Struct, tag=True):
-    """These pages are written. One without pages only says that the owner is still at work."""
+    """These blocks are written. An offer of none only says that the owner is still at work."""
 
     fetch: Id
     lease: Id
     first_block: int
-    pages: list[int]
+    end_block: int
+    pages: list[int]  # for `KvCache.cells` of those blocks
     source: bytes  # how a transport reaches the pages
     reused_tokens: int
     prompt_scores: list[Scored]
