@@ -7,24 +7,26 @@ import pytest
 
 from ekiden.core.config import parse_options
 from ekiden.core.engine import Engine
-from ekiden.core.intake import Limits
 from ekiden.core.messages import Cancel
 from tests.support.audit import audit_pages
 from tests.support.driver import CLIENT, Driver, random_tokens, request
-from tests.support.fake_model import VOCAB_SIZE, FakeRunner, serial_run
+from tests.support.fake_model import FULL, LAYOUTS, VOCAB_SIZE, FakeRunner, fake_limits, serial_run
+from tests.support.fake_store import FakeStore
 
-BLOCK = 16
+BLOCK, SEEDS = 16, 60
 
 
 class FakeWorker:
     """Runs each plan as late as a device may: only when its result is needed."""
 
-    def __init__(self, pages, kv=None, **options):
+    def __init__(self, pages, kv=None, windows=FULL, tier_pages=0, failure_rate=0.0, **options):
         self.options = parse_options(
             {"max_batch_size": 16, **options, "kv_cache_config": {"tokens_per_block": BLOCK, **(kv or {})}}
         )
-        self.engine = Engine(self.options, Limits(VOCAB_SIZE, pages, pages * BLOCK, pages * BLOCK))
-        self.runner, self.queued = FakeRunner(pages, BLOCK), deque()
+        self.runner, self.queued = FakeRunner(pages, BLOCK, windows), deque()
+        self.limits = fake_limits(pages, BLOCK, windows)
+        store = FakeStore([self.runner], random.Random(pages), tier_pages, failure_rate) if tier_pages else None
+        self.engine = Engine(self.options, self.limits, store=store)
 
     def step(self, send_updates):
         if plan := self.engine.schedule(0.0):
@@ -63,9 +65,12 @@ def random_request(rng, longest):
 
 def run_random_load(seed):
     rng = random.Random(seed)
-    pages = rng.choice([6, 14, 30])
+    windows = rng.choice(LAYOUTS)
     driver = fake(
-        pages,
+        rng.choice([6, 14, 30]) * len(windows),
+        windows=windows,
+        tier_pages=rng.choice([0, 0, 10, 200]),
+        failure_rate=rng.choice([0, 0.1]),
         kv={"enable_block_reuse": rng.random() < 0.85, "enable_partial_reuse": rng.random() < 0.7},
         max_batch_size=rng.choice([1, 3, 16]),
         max_num_tokens=rng.choice([5, 40, 500]),
@@ -75,7 +80,7 @@ def run_random_load(seed):
     submits, cancelled = {}, set()
     while len(submits) < 14:
         if rng.random() < 0.2:
-            submit = random_request(rng, pages * BLOCK)
+            submit = random_request(rng, min(driver.worker.limits.max_seq_len, 400))
             submits[driver.submit(submit)] = submit
         if submits and rng.random() < 0.05:
             cancelled.add(victim := rng.choice(list(submits)))
@@ -83,7 +88,7 @@ def run_random_load(seed):
         driver.step()
     driver.drain()
     for id_, submit in submits.items():
-        output, (wanted_tokens, wanted_scores) = driver.outputs[id_], serial_run(submit)
+        output, (wanted_tokens, wanted_scores) = driver.outputs[id_], serial_run(submit, windows)
         if id_ in cancelled:
             assert output.tokens == wanted_tokens[: len(output.tokens)]
         else:
@@ -94,13 +99,14 @@ def run_random_load(seed):
 
 def test_random_load_gives_serial_results_and_loses_no_page():
     totals = Counter()
-    for seed in range(120):
+    for seed in range(SEEDS):
         try:
             stats = run_random_load(seed)
         except AssertionError as error:
             error.add_note(f"seed {seed}")
             raise
         totals.update(preempted=stats.preemptions, reused=stats.reused_tokens, overlapped=stats.overlapped_steps)
+        totals.update(reloaded=stats.reloaded_tokens)
     assert min(totals.values()) > 100, totals
 
 

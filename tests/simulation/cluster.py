@@ -41,6 +41,7 @@ class Cluster:
     def __init__(self, seed):
         self.world = World(seed)
         self.rng = rng = self.world.rng
+        self.windows = self.world.pick("windows")
         self.shared_memory = rng.random() < 0.5
         self._named_peers, self._priorities = self.world.pick("named peers"), self.world.pick("priorities")
         router = RouterConfig(type=rng.choice(["round_robin", "load_balancing", "kv_cache_aware", "conversation"]))
@@ -161,7 +162,7 @@ class Cluster:
 
     def _check_requests(self):
         for request in self.requests:
-            tokens, prompt_scores = serial_run(request.submit)
+            tokens, prompt_scores = serial_run(request.submit, self.windows)
             assert request.tokens == tokens[: len(request.tokens)], "a request got wrong tokens"
             assert self.endings[request] == (request not in self.cancelled), "a request did not end exactly once"
             if request.finished and request.finished.reason == "error":
@@ -179,7 +180,9 @@ class Cluster:
             assert node.engine.idle and (stats.pages_held, stats.running, stats.waiting) == (0, 0, 0), "pages leaked"
             assert (member.requests, member.tokens, member.queued_tokens) == (0, 0, 0), "the router's load leaked"
             assert router.index._caches[node.id].keys == set(node.engine.cache.follow()[1]), "the index is wrong"
-            self.world.seen.update(preemption=stats.preemptions, miss=stats.missed_fetches)
+            self.world.seen.update(
+                preemption=stats.preemptions, miss=stats.missed_fetches, reload=stats.reloaded_tokens
+            )
 
 
 def simulate(seed):

@@ -2,15 +2,16 @@
 
 from collections import deque
 from copy import copy
+from itertools import product
 
 from ekiden.core.engine import Engine
 from ekiden.core.handoff import messages as handoff
-from ekiden.core.intake import Limits
 from ekiden.core.messages import Hello, Update, WorkerInfo
 from tests.simulation.transport import Read
 from tests.simulation.world import Channel
 from tests.support.audit import audit_pages
-from tests.support.fake_model import VOCAB_SIZE, FakeRunner, entry_after
+from tests.support.fake_model import FakeRunner, fake_limits, serial_entries
+from tests.support.fake_store import FakeStore
 
 BLOCK, RANKS, TICK_SEC = 16, 2, 0.2
 
@@ -19,10 +20,13 @@ class Node:
     def __init__(self, cluster, address, role, options, pages):
         self.cluster, self.world, self.address = cluster, cluster.world, address
         self.id = f"{address}{len(cluster.incarnations)}"
-        self._describe = {"role": role, "pages": pages, "max_seq_len": pages * BLOCK, "max_prompt_len": pages * BLOCK}
+        limits = fake_limits(pages * len(cluster.windows), BLOCK, cluster.windows)
+        self._describe = {"role": role, "pages": limits.pages}
+        self._describe |= dict.fromkeys(("max_seq_len", "max_prompt_len"), limits.max_seq_len)
         identity = handoff.Identity(self.id, {}, self.id.encode(), RANKS)
-        self.engine = Engine(options, Limits(VOCAB_SIZE, pages, pages * BLOCK, pages * BLOCK), identity)
-        self.ranks = [FakeRunner(pages, BLOCK) for _ in range(RANKS)]
+        self.ranks = [FakeRunner(limits.pages, BLOCK, cluster.windows) for _ in range(RANKS)]
+        store = FakeStore(self.ranks, self.world.rng, 40, failure_rate=0.05) if self.world.pick("tier") else None
+        self.engine = Engine(options, limits, identity, store)
         self.reads, self.unleased, self.link = [], set(), None
         self.alive, self.dead_ranks, self.frozen_until = True, set(), 0.0
         self._depth = 1 if options.disable_overlap_scheduler else 2
@@ -137,12 +141,12 @@ class Node:
 
     def _check_contents(self):
         for sequence in self.engine._scheduler.running:
-            entries = []
-            for token in sequence.tokens[: sequence.published * BLOCK]:
-                entries.append(entry_after(entries, token))
-            for runner in self.ranks:
-                held = [entry for page in sequence.pages[: sequence.published] for entry in runner.pages[page]]
-                assert held == entries, "wrong data was published"
+            entries = serial_entries(sequence.tokens[: sequence.sealed * BLOCK], self.cluster.windows)
+            for runner, (group, run) in product(self.ranks, enumerate(sequence.runs)):
+                held = [
+                    entry - group for index in range(run.first, sequence.sealed) for entry in runner.pages[run[index]]
+                ]
+                assert held == entries[run.first * BLOCK :], "wrong data was published"
 
     def _info(self):
         version, blocks = self.engine.cache.follow()

@@ -5,6 +5,8 @@ from collections import Counter
 from heapq import heappop, heappush
 from itertools import count
 
+from tests.support.fake_model import FULL, LAYOUTS
+
 TIMEOUT_SEC = 2.0
 
 # A seed has only some kinds of fault, and those often: one kind would otherwise hide the others.
@@ -28,7 +30,9 @@ SETTINGS = FAULTS | {
         ["both", "both"],
         ["both", "both", "both"],
     ],
-    "pages": [8, 12, 30],
+    "pages": [8, 12, 30],  # for each group
+    "windows": [FULL] * 3 + LAYOUTS,
+    "tier": [False, False, False, True],
     "batch size": [1, 2, 8],
     "pace": [0.001, 0.1, 0.5],
     "priorities": [[0.5], [0.1, 0.5, 0.9]],

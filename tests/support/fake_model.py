@@ -78,7 +78,9 @@ class FakeRunner:
             entries = self._forward(slot, end - count, fed)
             self._sample(index, slot, entries, fed, plan.drafts.get(index, 0), result)
             if index in scoring:
-                result.prompt_scores[index] = list(map(score_from, entries[scoring[index].skip :], scoring[index].targets))
+                result.prompt_scores[index] = list(
+                    map(score_from, entries[scoring[index].skip :], scoring[index].targets)
+                )
             first_row += count
         return result
 

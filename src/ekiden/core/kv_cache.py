@@ -72,8 +72,7 @@ class KvCache:
             [published[self.block(sequence, group, index)] for index in range(max(blocks - behind, 0), blocks)]
             for group, behind in enumerate(self._behind)
         ]
-        # A window, the block in hand, and one more for the step that is planned while that is computed.
-        fresh = [min(self._reserved_blocks(sequence) - blocks, behind + 2) for behind in self._behind]
+        fresh = self._fresh(sequence, blocks)
         idle_hits = sum(not self.pool.holders[page] for pages in hits for page in pages)
         return Claim(blocks, hits, fresh, sum(fresh) + idle_hits)
 
@@ -120,7 +119,7 @@ class KvCache:
         """The private pages into which to read a sequence's blocks up to `end`; none if there is no room."""
         start, runs = sequence.sealed, sequence.runs
         # A window's pages may have gone into an earlier fill.
-        short = [min(end - start, behind) - (run.end - start) for run, behind in zip(runs, self._behind, strict=True)]
+        short = [start + count - run.end for run, count in zip(runs, self._fresh(sequence, start), strict=True)]
         if sum(max(count, 0) for count in short) > self.pool.available:
             return {}
         for group, count in enumerate(short):
@@ -145,7 +144,7 @@ class KvCache:
             plan.table_writes += [(group, sequence.slot, index, page) for index, page in run.numbered()]
         sequence.room = min(run.end for run in sequence.runs) * self.block_size
         index = sequence.sealed
-        end = min(self._reusable(sequence), (index + 1) * self.block_size, sequence.room)
+        end = min(self._reusable(sequence), (index + 1) * self.block_size)
         if not self._config.enable_partial_reuse or end <= sequence.computed:
             return
         found = [self.pool.find_partial(block) for block in self._in_groups(self._cut_block(sequence, index, end))]
@@ -245,6 +244,10 @@ class KvCache:
     def _skipped(self, start: int, end: int) -> list[int]:
         """By group: the blocks from `start` that are out of sight from `end`."""
         return [max(end - behind - start, 0) for behind in self._behind]
+
+    def _fresh(self, sequence: Sequence, start: int) -> list[int]:
+        """By group, the pages to have from that block on: at most a window, the block in hand, and one for overlap."""
+        return [min(self._reserved_blocks(sequence) - start, behind + 2) for behind in self._behind]
 
     def _reserved_blocks(self, sequence: Sequence) -> int:
         known = sequence.goal

@@ -15,10 +15,10 @@ class Admission(Struct):
 
 
 class PromptScoring(Struct):
-    """Rows from `first_row` on are to be scored against the tokens that follow them in the prompt."""
+    """An entry's rows after the first `skip` are to be scored against the tokens that follow them in the prompt."""
 
     entry: int
-    first_row: int
+    skip: int
     targets: list[int]
     top: int
 
@@ -37,6 +37,7 @@ class Plan(Struct):
     counts: list[int] = []
     tokens: list[int] = []  # ~slot stands for the token that the step before is still sampling there
     prompt_scoring: list[PromptScoring] = []
+    drafts: dict[int, int] = {}  # by entry: how many of its last rows are guesses; it samples from the row before, too
 
 
 class StepResult(Struct):
@@ -45,4 +46,6 @@ class StepResult(Struct):
     tokens: list[int]
     scores: dict[int, Scored] = {}
     prompt_scores: dict[int, list[Scored]] = {}
+    # For an entry with drafts: the token drawn after each draft that was right, with its score if one is wanted.
+    following: dict[int, list[tuple[int, Scored | None]]] = {}
     errors: dict[int, str] = {}  # why a request cannot go on, though its pages are sound

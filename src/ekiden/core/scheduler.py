@@ -214,9 +214,8 @@ class Scheduler:
     def _score_prompt(self, sequence: Sequence, end: int, plan: Plan) -> None:
         top, first, end = sequence.sampling.prompt_logprobs, sequence.scored, min(end, sequence.prompt_len - 1)
         if top is not None and first < end:
-            first_row = len(plan.tokens) + first - sequence.scheduled
             targets = sequence.tokens[first + 1 : end + 1].tolist()
-            plan.prompt_scoring.append(PromptScoring(len(plan.slots), first_row, targets, top))
+            plan.prompt_scoring.append(PromptScoring(len(plan.slots), first - sequence.scheduled, targets, top))
             sequence.scored = end
 
     def _grow(self, sequence: Sequence, count: int, step: Step) -> int:

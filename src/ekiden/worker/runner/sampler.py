@@ -65,7 +65,7 @@ class Sampler:
             for first in range(0, len(scoring.targets), size):
                 targets = np.array(scoring.targets[first : first + size], np.int32)
                 rows = np.arange(len(targets), dtype=np.int32)
-                logits = self._logits(rows + (scoring.first_row + first))
+                logits = self._logits(rows + (batch.starts[scoring.entry] + scoring.skip + first))
                 scores = self._score(logits, upload(targets, logits.device), rows, scoring.top)
                 sampled.prompt_scores.append((scoring, scores))
         return sampled
