@@ -91,6 +91,7 @@ class CachedLayer(NamedTuple):
     # An FP8 cache holds the keys and values, rounded to the model's dtype, over these scales, saturating.
     key_scale: float = 1.0
     value_scale: float = 1.0
+    first_key: int = 0  # 1 hides position 0 from every later query; what position 0 itself gets is then undefined
 
 
 class Scales(NamedTuple):

@@ -87,7 +87,7 @@ class ReferenceBackend(Backend[Linear]):
             entries = self._pages[pages, layer.in_page, :, :, offsets].float() * self._cache_scales(layer)
             keys, values = entries.permute(1, 2, 0, 3)
             ages = self._positions[first:end, None] - history
-            visible = (ages >= 0) & (ages < window)
+            visible = (ages >= 0) & (ages < window) & ((history >= layer.first_key) | (ages == 0))
             mixed = functional.scaled_dot_product_attention(
                 queries[:, first:end], keys, values, visible, scale=self.setup.spec.attention_scale, enable_gqa=True
             )
