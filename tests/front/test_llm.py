@@ -217,7 +217,7 @@ def test_a_batch_is_checked_whole_and_sent_as_one_message(llm, shared_model):
         ("logprobs", 21),
         ("stop", [""]),
         ("stop_token_ids", [-1]),
-        ("guided_decoding", {"regex": "a"}),
+        ("guided_decoding", {"regex": "("}),
     ],
 )
 def test_a_bad_field_is_named(llm, field, value):

@@ -9,6 +9,7 @@ from msgspec import Struct
 from ekiden.core.errors import EkidenError, RequestError, WorkerError
 from ekiden.core.messages import Scored, Submit
 from ekiden.core.routing.dispatcher import Request
+from ekiden.front.grammar.builder import Draft
 from ekiden.front.params import SamplingParams
 from ekiden.front.text.detokenizer import Detokenizer
 from ekiden.front.text.stops import StopStrings
@@ -45,10 +46,11 @@ class Choice(Request):
         tokenizer: Tokenizer | None,
         streaming: bool,
         conversation: str | None = None,
+        draft: Draft | None = None,
     ) -> None:
         # A choice that need not `advance` with every token is decoded once, at its end.
         super().__init__(submit, conversation, incremental=streaming or bool(params.stop))
-        self.params = params
+        self.params, self.draft = params, draft
         self.listener: Callable[[Choice], None] = lambda choice: None  # called when there is something to `take`
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
@@ -77,11 +79,12 @@ class Choice(Request):
     def advance(self, ending: FinishReason | None = None) -> None:
         """Turn the new tokens into text. The choice finishes if there is an `ending`, or a stop string in the text."""
         if self._detokenizer:
-            hide_last = ending == "stop" and not self.params.include_stop_str_in_output
+            hide_last = ending == "stop" and (self.draft is not None or not self.params.include_stop_str_in_output)
             self._decode(self._detokenizer, len(self.tokens) - hide_last, ending is not None)
         if self._stops and self._stops.found:
             del self.tokens[self._decoded :], self.scores[self._decoded :]
-            ending, self.stop_reason = "stop", self._stops.found
+            # "stop" promises that the output meets its grammar, and a stop string may have cut it anywhere.
+            ending, self.stop_reason = "length" if self.draft else "stop", self._stops.found
         elif ending == "stop" and self.tokens[-1] in (self.params.stop_token_ids or ()):
             self.stop_reason = self.tokens[-1]
         if ending:

@@ -49,9 +49,10 @@ class Fleet:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def load(self, folder: Path, spec: ModelSpec, options: Options) -> None:
+    def load(self, folder: Path, spec: ModelSpec, options: Options, tokenizer_file: Path | None) -> None:
         """Tell the workers what to load, without waiting for them."""
         launch = Launch(str(folder), spec, options, "", logging.getLogger("ekiden").getEffectiveLevel())
+        launch.tokenizer_file = str(tokenizer_file) if tokenizer_file else None
         for index, (role, process) in enumerate(zip(self._roles, self._processes, strict=True)):
             share = Share(index, len(self._roles))
             self._launches.append(structs.replace(launch, role=role, share=share, peering=self._peering))

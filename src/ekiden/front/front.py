@@ -21,7 +21,7 @@ from ekiden.front.choice import Choice
 from ekiden.front.link import Link
 from ekiden.front.model import Model
 from ekiden.front.params import SamplingParams, Scheduling
-from ekiden.front.prepare import Prompt, make_choices
+from ekiden.front.prepare import Prompt, constrain, draft_grammar, make_choices
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,11 @@ class Front:
         return self.refusal or (None if staying else "no worker is alive")
 
     def prepare(self, prompt: Prompt, params: SamplingParams, scheduling: Scheduling, streaming: bool) -> list[Choice]:
-        return make_choices(self.model, self.limits, prompt, params, scheduling, streaming)
+        """It blocks while a new grammar is checked."""
+        draft = draft_grammar(self.model, prompt, params)
+        choices = make_choices(self.model, self.limits, prompt, params, scheduling, streaming, draft)
+        constrain(choices)
+        return choices
 
     def submit(self, choices: Iterable[Choice]) -> None:
         for choice in choices:

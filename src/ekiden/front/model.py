@@ -28,6 +28,7 @@ _DEFAULTS = {
 
 class _Eos(Struct):
     eos_token_id: int | list[int] | None = None
+    text_config: "_Eos | None" = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Model:
 def load_model(
     name: str,
     options: Options,
-    load_weights: Callable[[Path, ModelSpec, Options], None] | None,
+    load_weights: Callable[[Path, ModelSpec, Options, Path | None], None] | None,
     served_name: str | None = None,
 ) -> Model:
     """Find the files, set any workers loading them, and read the front's share meanwhile."""
@@ -62,7 +63,7 @@ def load_model(
     if load_weights:
         if options.load_format != "dummy":
             files.fetch_weights()
-        load_weights(folder, spec, options)
+        load_weights(folder, spec, options, tokenizer_folder / "tokenizer.json" if tokenizer_folder else None)
     tokenizer = Tokenizer(tokenizer_folder, options.chat_template) if tokenizer_folder else None
     eos_token_ids = frozenset(token for token in _eos_token_ids(folder, tokenizer) if 0 <= token < spec.vocab_size)
     return Model(served_name or name, files.source, spec, options, tokenizer, eos_token_ids, _sampling_defaults(folder))
@@ -83,7 +84,8 @@ def _fetch_tokenizer(name: str, files: ModelFiles, options: Options) -> Path | N
 
 
 def _eos_token_ids(folder: Path, tokenizer: Tokenizer | None) -> list[int]:
-    found = [read_json(folder / file, _Eos).eos_token_id for file in _CONFIG_FILES]
+    configs = [read_json(folder / file, _Eos) for file in _CONFIG_FILES]
+    found = [section.eos_token_id for config in configs for section in (config, config.text_config) if section]
     found.append(tokenizer.eos_token_id if tokenizer else None)
     return [token for entry in found for token in ([entry] if isinstance(entry, int) else entry or [])]
 

@@ -12,6 +12,9 @@ from msgspec import structs
 from ekiden.core.errors import RequestError
 from ekiden.core.messages import Sampling, Submit, WorkerInfo
 from ekiden.front.choice import Choice
+from ekiden.front.grammar.builder import Builder, Draft
+from ekiden.front.grammar.guides import guide
+from ekiden.front.grammar.screen import screen
 from ekiden.front.model import Model
 from ekiden.front.params import SamplingParams, Scheduling
 from ekiden.front.text.template import Conversation
@@ -47,6 +50,15 @@ def encode_chat(model: Model, conversation: Conversation) -> Prompt:
     return encode_prompt(model, text, add_special_tokens=False)  # the template has written them
 
 
+def draft_grammar(model: Model, prompt: Prompt, params: SamplingParams, param: str = "guided_decoding") -> Draft | None:
+    """`param` is the field that the guide came from."""
+    if params.guided_decoding is None:
+        return None
+    builder = Builder(model.need_tokenizer(param), param)
+    start = guide(builder, params.guided_decoding)
+    return builder.finish(start)
+
+
 def make_choices(
     model: Model,
     workers: Sequence[WorkerInfo],
@@ -54,8 +66,9 @@ def make_choices(
     params: SamplingParams,
     scheduling: Scheduling,
     streaming: bool,
+    draft: Draft | None,
 ) -> list[Choice]:
-    """The `n` choices of one prompt. `params` come from `parse_params`."""
+    """The `n` choices of one prompt. `params` come from `parse_params`. With a draft, they must be `constrain`ed."""
     tokens = prompt.tokens
     if not tokens:
         raise RequestError("the prompt is empty", "prompt")
@@ -67,8 +80,16 @@ def make_choices(
     for index in range(params.n):
         seeded = structs.replace(sampling, seed=_derive_seed(sampling.seed, index)) if index else sampling
         submit = Submit(next(_ids), tokens, len(tokens), seeded, scheduling.priority, scheduling.cache_salt)
-        choices.append(Choice(submit, params, model.tokenizer, streaming, conversation))
+        choices.append(Choice(submit, params, model.tokenizer, streaming, conversation, draft))
     return choices
+
+
+def constrain(choices: Sequence[Choice]) -> None:
+    """Give the choices of one request their grammar. It blocks unless their draft `is_screened`."""
+    if draft := choices[0].draft:
+        grammar = screen(draft)
+        for choice in choices:
+            choice.submit.sampling = structs.replace(choice.submit.sampling, grammar=grammar)
 
 
 def check_token_ids(model: Model, tokens: Sequence[int], param: str) -> None:

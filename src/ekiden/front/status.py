@@ -44,7 +44,6 @@ def _describe(member: Member) -> dict[str, Any]:
     return {
         **info,
         **structs.asdict(member.stats),
-        "pool_shares": {"full": 1.0},  # every layer attends to the whole context
         "routed_requests": member.requests,
         "draining": member.draining,
     }

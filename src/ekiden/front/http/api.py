@@ -21,12 +21,13 @@ from ekiden.front.http.relay import PARAM, Relay
 from ekiden.front.http.replies import ChatReply, CompletionReply, Json, Reply
 from ekiden.front.model import Model
 from ekiden.front.params import SamplingParams, Scheduling
-from ekiden.front.prepare import Prompt, check_token_ids, encode_chat, encode_prompt
+from ekiden.front.prepare import Prompt, check_token_ids, draft_grammar, encode_chat, encode_prompt, make_choices
 from ekiden.front.text.template import Conversation
 
-# Both count each prompt `n` times.
+# All count each prompt `n` times.
 MAX_CHOICES = 4096
 MAX_PROMPT_TOKENS = 2**24
+MAX_TOTAL_GRAMMAR_BYTES = 2**25
 
 
 class Api:
@@ -51,7 +52,7 @@ class Api:
         scored = params
         if fields.echo and params.logprobs is not None:
             scored = structs.replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
-        choices = self._choices(prompts, scored, scheduling, delivery)
+        choices = self._choices(body, prompts, scored, scheduling, delivery)
         echoes = list(map(self._text_of, prompts)) if fields.echo else None
         reply = CompletionReply(self._model.name, self._model.tokenizer, choices, params, delivery, echoes=echoes)
         return self._arrange(half, reply)
@@ -62,7 +63,7 @@ class Api:
         delivery, scheduling = body.take(Delivery), body.take_scheduling()
         half, params, given = self._take_half(body, params)
         body.refuse_the_rest()
-        choices = self._choices(given or [encode_chat(self._model, conversation)], params, scheduling, delivery)
+        choices = self._choices(body, given or [encode_chat(self._model, conversation)], params, scheduling, delivery)
         return self._arrange(half, ChatReply(self._model.name, self._model.tokenizer, choices, params, delivery))
 
     def tokenize(self, raw: bytes) -> Json:
@@ -108,10 +109,16 @@ class Api:
         return reply
 
     def _choices(
-        self, prompts: list[Prompt], params: SamplingParams, scheduling: Scheduling, delivery: Delivery
+        self, body: Body, prompts: list[Prompt], params: SamplingParams, scheduling: Scheduling, delivery: Delivery
     ) -> list[Choice]:
-        prepare = self._front.prepare
-        choices = [choice for prompt in prompts for choice in prepare(prompt, params, scheduling, delivery.stream)]
+        """They have yet to be `constrain`ed."""
+        model, limits = self._model, self._front.limits
+        draft = draft_grammar(model, prompts[0], params, body.guide_param)
+        choices = []
+        for prompt in prompts:
+            choices += make_choices(model, limits, prompt, params, scheduling, delivery.stream, draft)
+        if draft and len(choices) * len(draft.source) > MAX_TOTAL_GRAMMAR_BYTES:
+            raise RequestError(f"the grammars of all choices are above {MAX_TOTAL_GRAMMAR_BYTES} bytes", draft.param)
         if sum(choice.submit.prompt_len for choice in choices) > MAX_PROMPT_TOKENS:
             raise RequestError(f"the tokens of all prompts times 'n' are above {MAX_PROMPT_TOKENS}", "prompt")
         return choices

@@ -8,7 +8,16 @@ from msgspec import Meta, Struct
 
 from ekiden.core.errors import RequestError, suggest
 from ekiden.core.messages import DEFAULT_PRIORITY
-from ekiden.front.params import Count, SamplingParams, Scheduling, TopLogprobs, convert, lacking, parse_params
+from ekiden.front.params import (
+    Count,
+    SamplingParams,
+    Scheduling,
+    TopLogprobs,
+    convert,
+    convert_field,
+    lacking,
+    parse_params,
+)
 from ekiden.front.text.template import Conversation
 
 S = TypeVar("S", bound=Struct)
@@ -32,7 +41,6 @@ _LACKING: dict[str, tuple[str, tuple[object, ...]]] = {
     "modalities": ("output other than text", (["text"],)),
     "prediction": ("predicted outputs", ()),
     "reasoning_effort": ("control of reasoning effort", ()),
-    "response_format": ("structured output", ({"type": "text"},)),
     "suffix": ("filling in the middle", ("",)),
     "tool_choice": ("tool calling", ("none", "auto")),
     "tools": ("tool calling", ([],)),
@@ -81,6 +89,14 @@ class _ChatFields(Struct):
     max_completion_tokens: Count | None = None
 
 
+class _ResponseFormat(Struct):
+    type: Literal["text", "json", "json_schema", "json_object", "regex", "ebnf", "structural_tag"]
+    schema: dict[str, Any] | None = None
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+
 class TokenizeFields(Struct):
     prompt: str
     add_special_tokens: bool = True
@@ -104,6 +120,7 @@ class Body:
         self._values = {key: value for key, value in values.items() if value is not None and key not in _HARMLESS}
         self._known: list[str] = []
         self.model = self._values.pop("model", None)
+        self.guide_param = "guided_decoding"  # or the field that stood in for it
         for key in sorted(self._values.keys() & _LACKING.keys()):
             feature, off = _LACKING[key]
             if self._values.pop(key) not in off:
@@ -119,11 +136,11 @@ class Body:
         return convert({"priority": DEFAULT_PRIORITY, "cache_salt": "", **self._pop_fields(Scheduling)}, Scheduling)
 
     def take_completion_params(self, defaults: dict[str, Any]) -> SamplingParams:
-        return parse_params({**defaults, "max_tokens": COMPLETION_MAX_TOKENS, **self._pop_fields(SamplingParams)})
+        return parse_params({**defaults, "max_tokens": COMPLETION_MAX_TOKENS, **self._pop_sampling()})
 
     def take_chat(self, defaults: dict[str, Any]) -> tuple[Conversation, SamplingParams]:
         fields = self.take(_ChatFields)
-        values = {**defaults, **self._pop_fields(SamplingParams)}
+        values = {**defaults, **self._pop_sampling()}
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("'top_logprobs' needs 'logprobs' to be true", "top_logprobs")
         if fields.logprobs:
@@ -137,9 +154,45 @@ class Body:
             name = key[:100]
             raise RequestError(f"unknown field {name!r}{suggest(name, self._known)}", name)
 
+    def _pop_sampling(self) -> dict[str, Any]:
+        values = self._pop_fields(SamplingParams)
+        self._known.append("response_format")
+        if guide := _guide_of(self._values.pop("response_format", {"type": "text"})):
+            if "guided_decoding" in values:
+                raise RequestError("'response_format' rules out 'guided_decoding'", "response_format")
+            values["guided_decoding"], self.guide_param = guide, "response_format"
+        return values
+
     def _pop_fields(self, shape: type[Struct]) -> dict[str, Any]:
         self._known += shape.__struct_fields__
         return {key: self._values.pop(key) for key in shape.__struct_fields__ if key in self._values}
+
+
+def _guide_of(values: Any) -> dict[str, Any] | None:
+    """A `response_format` as `guided_decoding`."""
+
+    def needed(field: str) -> Any:
+        if (value := getattr(asked, field)) is None:
+            raise RequestError(f"a 'response_format' of type {asked.type!r} needs {field!r}", "response_format")
+        return value
+
+    asked = convert_field(values, _ResponseFormat, "response_format")
+    match asked.type:
+        case "text":
+            return None
+        case "json_schema":  # OpenAI wraps the schema, and TensorRT-LLM also takes it bare
+            wrapper = needed("json_schema")
+            return {"json": convert_field(wrapper.get("schema", wrapper), dict[str, Any], "response_format")}
+        case "json_object" if asked.schema is None:
+            return {"json_object": True}
+        case "json" | "json_object":
+            return {"json": needed("schema")}
+        case "regex":
+            return {"regex": needed("regex")}
+        case "ebnf":
+            return {"grammar": needed("ebnf")}
+        case "structural_tag":
+            return {"structural_tag": values}
 
 
 def _check_nesting(values: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,8 @@ from ekiden.front.http.replies import Reply
 
 _EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
 _DONE = b"data: [DONE]\n\n"
+_KEEP_ALIVE = b": keep-alive\n\n"
+KEEP_ALIVE_SEC = 5.0  # a silent stream gets a comment within twice this, so that no proxy takes it for dead
 _INLINE_POSITIONS = 1024  # formatting more logprobs than this on the event loop would stall other streams
 
 _encode = msgspec.json.Encoder().encode
@@ -35,7 +37,7 @@ class Watch:
             choice.listener = partial(self._on_change, index)
 
     async def changed(self) -> dict[int, None]:
-        """The indices, as the keys of a dict."""
+        """The indices, as the keys of a dict. It is empty after a `wake`."""
         if not self._changed:
             self._woken = self._loop.create_future()
             await self._woken
@@ -49,13 +51,34 @@ class Watch:
         while self.running:
             await self.changed()
 
+    def wake(self) -> None:
+        if self._woken and not self._woken.done():
+            self._woken.set_result(None)
+
     def _on_change(self, index: int, choice: Choice) -> None:
         self._changed[index] = None
         if choice.finish_reason:
             self.running -= 1
             self._error = self._error or choice.error
-        if self._woken and not self._woken.done():
-            self._woken.set_result(None)
+        self.wake()
+
+
+class _Pulse:
+    """Wakes a watch that has been silent for a whole period. One timer a period costs nothing per token."""
+
+    def __init__(self, watch: Watch) -> None:
+        self.silent = True
+        self._watch = watch
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SEC, self._beat)
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _beat(self) -> None:
+        if self.silent:
+            self._watch.wake()
+        self.silent = True
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SEC, self._beat)
 
 
 @contextmanager
@@ -86,15 +109,18 @@ async def deliver(request: web.Request, front: Front, reply: Reply) -> web.Strea
 
 async def _stream(request: web.Request, watch: Watch, reply: Reply) -> web.StreamResponse:
     response = web.StreamResponse(headers=_EVENT_STREAM)
-    with suppress(ConnectionError):
+    with suppress(ConnectionError), closing(_Pulse(watch)) as pulse:
+        # A worker may yet refuse a grammar, and the status cannot change once it is sent.
+        changed = await watch.changed() if reply.choices[0].draft else None
         await response.prepare(request)
         try:
             while True:
-                chunks = [reply.chunk(index) for index in await watch.changed()]
+                chunks = [reply.chunk(index) for index in (await watch.changed() if changed is None else changed)]
+                changed, pulse.silent = None, not chunks
                 if not watch.running:
                     reply.end_stream(chunks)
                     break
-                await response.write(_events(chunks))
+                await response.write(_events(chunks) or _KEEP_ALIVE)
         except EkidenError as error:
             chunks = [describe_error(error)[1]]
         await response.write_eof(_events(chunks) + _DONE)

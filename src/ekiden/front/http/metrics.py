@@ -24,9 +24,12 @@ _GAUGES = {
 _COUNTERS = {
     "computed_tokens": "Prompt tokens computed.",
     "reused_tokens": "Prompt tokens found in the cache.",
+    "reloaded_tokens": "Of those, the ones read back from host memory or disk.",
     "fetched_tokens": "Prompt tokens pulled from a peer.",
     "missed_fetches": "Fetches that ended with the worker computing instead.",
     "generated_tokens": "Output tokens.",
+    "drafted_tokens": "Output tokens guessed ahead by a drafter.",
+    "accepted_tokens": "Those that the model confirmed.",
     "preemptions": "Requests set aside for lack of pages.",
     "steps": "Steps of the engine.",
 }
@@ -86,6 +89,11 @@ class Metrics(Collector):
                 for worker in workers:
                     metric.add_metric([worker["id"]], worker[field])
                 yield metric
+        shares = GaugeMetricFamily("ekiden_pool_share", "Held pages by attention window.", labels=["worker", "window"])
+        for worker in workers:
+            for window, share in worker["pool_shares"].items():
+                shares.add_metric([worker["id"], window], share)
+        yield shares
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(f"ekiden_{name}_seconds", meaning, buckets=_BUCKETS_SEC, registry=self._registry)

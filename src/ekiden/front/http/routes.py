@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -11,7 +12,9 @@ from aiohttp.typedefs import Handler
 
 import ekiden
 from ekiden.core.errors import RequestError, WorkerError
+from ekiden.front.choice import Choice
 from ekiden.front.front import Front
+from ekiden.front.grammar.screen import is_screened
 from ekiden.front.http.access import PAGE_PATH, Access
 from ekiden.front.http.admission import ADMISSION, Admission
 from ekiden.front.http.api import Api
@@ -22,13 +25,14 @@ from ekiden.front.http.page import Page
 from ekiden.front.http.relay import Relay
 from ekiden.front.http.replies import Json, Reply
 from ekiden.front.params import SamplingParams, Scheduling
-from ekiden.front.prepare import Prompt
+from ekiden.front.prepare import Prompt, constrain
 from ekiden.front.status import cluster_info
 
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 8 * 2**20
 _INLINE_BODY_BYTES = 8 * 2**10  # tokenizing more than this on the event loop would show in other clients' streams
+_SCREENING_THREADS = 4  # of their own, so that slow grammars hold up only other new grammars
 _ERROR_HEADERS = ("Allow", "Retry-After", "WWW-Authenticate")
 
 
@@ -38,12 +42,14 @@ class Routes:
         self._admission = Admission(front.options.max_pending_requests)
         self._metrics = Metrics(front, self._admission)
         self._page = Page()
+        self._screening = ThreadPoolExecutor(_SCREENING_THREADS)
         self._created = int(time.time())
 
     def application(self) -> web.Application:
         api = Api(self._front, self._relay)
         app = web.Application(middlewares=[self._answer_errors], client_max_size=MAX_BODY_BYTES)
         app[ADMISSION] = self._admission
+        app.on_cleanup.append(self._close)
         app.add_routes(
             [
                 web.get(PAGE_PATH, self._status_page),
@@ -62,6 +68,9 @@ class Routes:
             ]
         )
         return app
+
+    async def _close(self, app: web.Application) -> None:
+        self._screening.shutdown(cancel_futures=True)
 
     @web.middleware
     async def _answer_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -92,11 +101,18 @@ class Routes:
         received_sec = time.monotonic()
         with self._admission.hold(1):
             reply = await _read(request, parse)
+            await self._constrain(reply.choices)
             try:
                 with self._admission.hold(len(reply.choices) - 1):
                     return await deliver(request, self._front, reply)
             finally:
                 self._metrics.observe(reply.choices, received_sec)
+
+    async def _constrain(self, choices: list[Choice]) -> None:
+        if (draft := choices[0].draft) and not is_screened(draft):
+            await asyncio.get_running_loop().run_in_executor(self._screening, constrain, choices)
+        else:
+            constrain(choices)
 
     async def _convert(self, parse: Callable[[bytes], Json], request: web.Request) -> web.Response:
         self._admission.check_room()

@@ -19,6 +19,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 REPLACEMENT = "\ufffd"  # what bytes that are not a whole character decode to
+_TAG = re.compile(r"<[^<>\[\]]+>|\[[^<>\[\]]+\]")
 
 # Byte-level vocabularies write a visible byte as its Latin-1 character, and the others from U+0100 up.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -53,6 +54,7 @@ class Tokenizer:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         config = read_json(folder / "tokenizer_config.json", _Config)
         self.backend = _load_backend(folder / "tokenizer.json", config)
+        self.added_tokens = {token.content: id for id, token in self.backend.get_added_tokens_decoder().items()}
         special_tokens = _special_tokens(folder)
         eos = special_tokens.get("eos_token")
         self.eos_token_id: int | None = self.backend.token_to_id(eos) if eos else None
@@ -68,6 +70,16 @@ class Tokenizer:
             return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
         except (TypeError, UnicodeError):
             raise RequestError("the prompt is not valid Unicode", "prompt") from None
+
+    def split_added(self, text: str) -> list[str | int]:
+        """The text's tag-like added tokens as their ids, and the strings between them."""
+        pieces: list[str | int] = []
+        start = 0
+        for tag in _TAG.finditer(text):
+            if tag[0] in self.added_tokens:
+                pieces += [text[start : tag.start()], self.added_tokens[tag[0]]]
+                start = tag.end()
+        return [piece for piece in (*pieces, text[start:]) if piece != ""]
 
     def decode(self, tokens: list[int], skip_special_tokens: bool) -> str:
         """Ids that the tokenizer lacks give no text."""
