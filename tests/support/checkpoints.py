@@ -1,5 +1,6 @@
 """Small random checkpoints, written by transformers so that their layout is the real one."""
 
+import copy
 import json
 
 import torch
@@ -19,6 +20,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 256,
 }
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 50000.0, "factor": 4.0, "original_max_position_embeddings": 1024}
 FAMILIES = {
     "Llama": {
         "hidden_size": 96,
@@ -42,16 +44,70 @@ FAMILIES = {
         "num_key_value_heads": 2,
         "head_dim": 128,
     },
+    # One window for all layers.
+    "Mistral": {
+        "hidden_size": 104,
+        "intermediate_size": 152,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 3,
+        "head_dim": 48,
+        "sliding_window": 100,
+        "rope_parameters": YARN_ROPE,
+    },
+    # Three full layers and eight with a window make three groups of four, the first of them padded.
+    "Gemma3": {
+        "hidden_size": 88,
+        "intermediate_size": 120,
+        "num_hidden_layers": 11,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 48,
+        "sliding_window": 40,
+        "layer_types": ["full_attention" if layer % 3 == 2 else "sliding_attention" for layer in range(11)],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+    # The middle layer has a plain MLP.
+    "Qwen3Moe": {
+        "hidden_size": 136,
+        "intermediate_size": 104,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "num_experts": 11,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 152,
+        "mlp_only_layers": [1],
+    },
+    "Mixtral": {
+        "hidden_size": 96,
+        "intermediate_size": 72,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+    },
 }
+
+
+def family_config(family, **changes):
+    name = "Gemma3TextConfig" if family == "Gemma3" else f"{family}Config"
+    return getattr(transformers, name)(**copy.deepcopy({**_SHARED, **FAMILIES[family], **changes}))
 
 
 def random_model(family, **changes):
     """A float32 model in which every bias and norm weight matters, and whose distributions are far from flat."""
-    config = getattr(transformers, f"{family}Config")(**{**_SHARED, **FAMILIES[family], **changes})
-    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        mean, deviation = (1.0, 0.2) if "norm" in name else (0.0, 1.5 * parameter.shape[-1] ** -0.5)
+    return randomize(getattr(transformers, f"{family}ForCausalLM")(family_config(family, **changes)))
+
+
+def randomize(model):
+    generator, norm_mean = torch.Generator().manual_seed(0), 0.0 if "gemma" in model.config.model_type else 1.0
+    for name, parameter in model.eval().named_parameters():
+        mean, deviation = (norm_mean, 0.2) if "norm" in name else (0.0, 1.5 * parameter.shape[-1] ** -0.5)
         # Values that bfloat16 holds exactly, so that every dtype loads the same model.
         parameter.data = parameter.data.normal_(mean, deviation, generator=generator).bfloat16().float()
     return model

@@ -1,5 +1,6 @@
 """Sources of tensors: a folder of safetensors files, or random numbers."""
 
+from collections.abc import Callable, Set
 from hashlib import blake2b
 from pathlib import Path
 from typing import Protocol
@@ -10,16 +11,26 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ekiden.core.errors import StartupError
+from ekiden.core.spec.families import Family
+from ekiden.worker.kernels.ops import FP8
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+# A file's pages leave this process only with their mapping. But each new one parses the header, which lists thousands
+# of tensors in a model with experts.
+REMAP_BYTES = 64 * 2**20
 
 
 class Source(Protocol):
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """The tensor, on the device and in the model's dtype. Each is taken once."""
+    is_random: bool
 
-    def left(self) -> set[str]:
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """The tensor, on the device and in the model's dtype unless it is an FP8 matrix. Each is taken once."""
+
+    def take_scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """The same in float32. Axes of size 1 need not be stored."""
+
+    def left(self) -> Set[str]:
         """Names of the stored tensors not yet taken."""
 
 
@@ -28,29 +39,59 @@ class _Index(msgspec.Struct):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
+    is_random = False
+
+    def __init__(self, folder: Path, family: Family, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
         # The same precedence as transformers: files that neither names are not part of the model.
         if (folder / SINGLE_FILE).exists():
-            self._paths = dict.fromkeys(_open(folder / SINGLE_FILE).keys(), folder / SINGLE_FILE)
+            paths = dict.fromkeys(_open(folder / SINGLE_FILE).keys(), folder / SINGLE_FILE)
         elif (folder / INDEX_FILE).exists():
-            self._paths = _read_index(folder)
+            paths = _read_index(folder)
         else:
             raise StartupError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}")
+        self._stored: dict[str, tuple[str, Path]] = {}  # by the decoder's name
+        for name, path in paths.items():
+            if not name.startswith(family.skipped):
+                first, _ = self._stored.setdefault(family.rename(name), (name, path))
+                if first != name:
+                    raise StartupError(f"the checkpoint holds one tensor as both {first!r} and {name!r}")
+        self._files: dict[Path, safe_open] = {}
+        self._mapped_bytes = 0
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._paths:
-            raise StartupError(f"the checkpoint lacks tensor {name!r}")
-        # A mapping of its own, so that the file's pages leave this process together with the tensor.
-        tensor: Tensor = _open(self._paths.pop(name)).get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(f"tensor {name!r} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
-        if not tensor.is_floating_point() or tensor.element_size() == 1:
-            raise StartupError(f"tensor {name!r} is stored as {tensor.dtype}; quantized weights are not supported")
-        return tensor.to(self._device, self._dtype, copy=tensor.dim() == 1)
+        tensor = self._read(name, shape, lambda stored: stored == shape)
+        is_fp8 = tensor.dtype == FP8 and tensor.dim() > 1
+        if not is_fp8 and (not tensor.is_floating_point() or tensor.element_size() == 1):
+            raise StartupError(f"tensor {name!r} is stored as {tensor.dtype}, which is not supported")
+        return tensor.to(self._device, FP8 if is_fp8 else self._dtype, copy=tensor.dim() == 1)
 
-    def left(self) -> set[str]:
-        return set(self._paths)
+    def take_scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._read(name, shape, lambda stored: _squeezed(stored) == _squeezed(shape))
+        if not tensor.is_floating_point():
+            raise StartupError(f"scale {name!r} is stored as {tensor.dtype}, which is not supported")
+        return tensor.to(self._device, torch.float32, copy=True).view(shape)
+
+    def left(self) -> Set[str]:
+        return self._stored.keys()
+
+    def _read(self, name: str, shape: tuple[int, ...], fits: Callable[[tuple[int, ...]], bool]) -> Tensor:
+        if name not in self._stored:
+            raise StartupError(f"the checkpoint lacks tensor {name!r}")
+        name, path = self._stored.pop(name)
+        if path not in self._files:
+            self._files[path] = _open(path)
+        tensor: Tensor = self._files[path].get_tensor(name)
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > REMAP_BYTES:
+            self._files, self._mapped_bytes = {}, 0
+        if not fits(tensor.shape):
+            raise StartupError(f"tensor {name!r} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        return tensor
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _open(path: Path) -> safe_open:
@@ -78,6 +119,8 @@ def _read_index(folder: Path) -> dict[str, Path]:
 class RandomWeights:
     """Seeded weights of a realistic size, for benchmarks. Zeros would run faster than real ones."""
 
+    is_random = True
+
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
         self._generator = torch.Generator(device).manual_seed(0)
@@ -87,15 +130,18 @@ class RandomWeights:
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
         return tensor.normal_(mean, deviation, generator=self._generator)
 
-    def left(self) -> set[str]:
+    def take_scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        raise StartupError(f"random weights are whole, and have no {name!r}")
+
+    def left(self) -> Set[str]:
         return set()
 
 
 class Fingerprinted:
     """Sums every byte that is taken, so that workers with different weights under one name can tell."""
 
-    def __init__(self, source: Source) -> None:
-        self._source, self._hash = source, blake2b(digest_size=8)
+    def __init__(self, source: Source, salt: bytes) -> None:
+        self._source, self._hash, self.is_random = source, blake2b(salt, digest_size=8), source.is_random
 
     @property
     def fingerprint(self) -> str:
@@ -108,5 +154,10 @@ class Fingerprinted:
         self._hash.update(torch.cat([words.sum(0), words.sum(1)]).cpu().numpy().tobytes())
         return tensor
 
-    def left(self) -> set[str]:
+    def take_scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._source.take_scale(name, shape)
+        self._hash.update(tensor.cpu().numpy().tobytes())
+        return tensor
+
+    def left(self) -> Set[str]:
         return self._source.left()

@@ -3,57 +3,81 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from ekiden.core.errors import StartupError
+from ekiden.core.spec.model import Linear
 from ekiden.worker.kernels.ops import Backend, CachedLayer, Matrix, QkNorm
 from ekiden.worker.model.checkpoint import Source
-from ekiden.worker.model.decoder import Layer, Weights
+from ekiden.worker.model.decoder import BranchNorms, Layer, Weights
+from ekiden.worker.model.matrices import MatrixReader, Part
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# The scales of cached keys and values, as compressed-tensors, ModelOpt and AutoFP8 name them.
+CACHE_SCALES = (("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv_scale",))
 
 
 def load_weights(source: Source, ops: Backend[Matrix], progress: Callable[[int, int], None]) -> Weights[Matrix]:
     spec = ops.setup.spec
-    shape = (spec.vocab_size, spec.hidden_size)
-    table = source.take(HEAD if spec.tied_head and source.left() & {EMBEDDING, HEAD} == {HEAD} else EMBEDDING, shape)
-    head = source.take(HEAD, shape) if not spec.tied_head or HEAD in source.left() else None
-    embedding = ops.pack(table)
-    # Like transformers, believe a stored head that differs from the embedding over the config's word that it is tied.
-    packed_head = embedding if head is None or torch.equal(head, table) else ops.pack(head)
-    del table, head
+    reader = MatrixReader(source, spec, ops.setup.dtype)
+    embedding, head = _load_ends(source, reader, ops)
     layers = []
     for index in range(spec.layers):
-        layers.append(_load_layer(source, ops, index))
+        layers.append(_load_layer(source, reader, ops, index))
         progress(index + 1, spec.layers)
-    final_norm = source.take("model.norm.weight", (spec.hidden_size,)).float()
+    final_norm = source.take("model.norm.weight", (spec.hidden_size,)).float() + spec.norm_offset
     # Old exports store RoPE's frequencies, which follow from the config.
     if unused := sorted(name for name in source.left() if not name.endswith("rotary_emb.inv_freq")):
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise StartupError(f"{spec.architecture} with this config.json has no use for tensor {unused[0]!r}{more}")
-    return Weights(embedding, layers, final_norm, packed_head)
+    return Weights(embedding, layers, final_norm, head)
 
 
-def _load_layer(source: Source, ops: Backend[Matrix], index: int) -> Layer[Matrix]:
+def _load_ends(source: Source, reader: MatrixReader, ops: Backend[Matrix]) -> tuple[Matrix, Matrix]:
+    """The embedding table and the head."""
+    spec = ops.setup.spec
+
+    def whole(name: str) -> Tensor:
+        return reader.widen(reader.take(name, (spec.vocab_size, spec.hidden_size)))
+
+    table = whole(HEAD if spec.tied_head and source.left() & {EMBEDDING, HEAD} == {HEAD} else EMBEDDING)
+    # Like transformers, believe a stored head that differs from the embedding over the config's word that it is tied.
+    head = reader.round(Part(whole(HEAD) if not spec.tied_head or HEAD in source.left() else table), spec.head)
+    embedding = ops.pack(table)
+    shared = head.weight is table or (head.scales is None and torch.equal(head.weight, table))
+    return embedding, embedding if shared else ops.pack(head.weight, scales=head.scales)
+
+
+def _load_layer(source: Source, reader: MatrixReader, ops: Backend[Matrix], index: int) -> Layer[Matrix]:
     spec, prefix = ops.setup.spec, f"model.layers.{index}"
-    hidden, queries, keys = spec.hidden_size, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
 
-    def norm(name: str, size: int) -> torch.Tensor:
-        return source.take(f"{prefix}.{name}.weight", (size,)).float()
+    def norm(name: str, size: int = spec.hidden_size) -> Tensor:
+        return source.take(f"{prefix}.{name}.weight", (size,)).float() + spec.norm_offset
 
-    def stack(block: str, outputs: dict[str, int], inputs: int, has_bias: bool, gated: bool = False) -> Matrix:
-        def joined(kind: str, *width: int) -> torch.Tensor:
-            parts = [source.take(f"{prefix}.{block}.{name}.{kind}", (rows, *width)) for name, rows in outputs.items()]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+    def matrix(linear: Linear) -> Matrix:
+        weight, scales = reader.read(linear)
+        return ops.pack(weight, reader.bias(linear), linear.gated, scales)
 
-        return ops.pack(joined("weight", inputs), joined("bias") if has_bias else None, gated)
-
+    mlp_norm, branch_norms = norm("post_attention_layernorm"), BranchNorms()
+    if spec.branch_norms:
+        mlp_norm, branch_norms = (
+            norm("pre_feedforward_layernorm"),
+            BranchNorms(mlp_norm, norm("post_feedforward_layernorm")),
+        )
+    cache_scales = _cache_scales(source, reader, f"{prefix}.self_attn") if spec.fp8_cache else (1.0, 1.0)
     return Layer(
-        attention_norm=norm("input_layernorm", hidden),
-        qkv=stack("self_attn", {"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden, spec.qkv_bias),
+        attention_norm=norm("input_layernorm"),
         qk_norm=QkNorm(*(norm(f"self_attn.{x}_norm", spec.head_dim) for x in "qk")) if spec.qk_norm else None,
-        out=stack("self_attn", {"o_proj": hidden}, queries, spec.out_bias),
-        mlp_norm=norm("post_attention_layernorm", hidden),
-        gate_up=stack("mlp", {"gate_proj": spec.mlp_size, "up_proj": spec.mlp_size}, hidden, spec.mlp_bias, True),
-        down=stack("mlp", {"down_proj": hidden}, spec.mlp_size, spec.mlp_bias),
-        cached=CachedLayer(*ops.setup.layout.places[index]),
+        mlp_norm=mlp_norm,
+        branch_norms=branch_norms,
+        cached=CachedLayer(*ops.setup.layout.places[index], *cache_scales),
+        **{name: matrix(linear) for name, linear in spec.linears(index).items()},
     )
+
+
+def _cache_scales(source: Source, reader: MatrixReader, attention: str) -> tuple[float, float]:
+    for names in CACHE_SCALES:
+        if f"{attention}.{names[0]}" in source.left():
+            scales = [reader.scalar(f"{attention}.{name}") for name in names]
+            return scales[0], scales[-1]
+    return 1.0, 1.0
