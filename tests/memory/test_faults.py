@@ -2,6 +2,8 @@
 
 import gc
 import select
+import socket
+import threading
 from threading import Event
 
 import pytest
@@ -112,3 +114,16 @@ def test_a_kill_fails_a_tcp_read_and_the_successor_is_not_taken_for_the_dead(kee
         assert reader.read(successor.source, [(1, 1)], "successor")
         assert not reader.read(owner.source, [(2, 2)])
         assert reader.holds(2, [(1, 1)])
+
+
+@pytest.mark.parametrize("tcp_only", [False, True], ids=["shared", "tcp"])
+def test_an_owner_that_is_forgotten_just_before_it_is_dialled_keeps_no_thread(export, keep, monkeypatch, tcp_only):
+    source, reader, connect = export(1).source, keep(Reader(tcp_only)), socket.socket.connect
+    threads, dialling, go_on = set(threading.enumerate()), Event(), Event()
+    monkeypatch.setattr(socket.socket, "connect", lambda *them: (dialling.set(), go_on.wait(10), connect(*them)))
+    reader.copier.read("ticket", "owner", HOST, source, EVERY_PAGE)
+    wait_until(dialling.is_set)
+    reader.copier.forget("owner")
+    go_on.set()
+    assert reader.collect() == [("ticket", False)]
+    wait_until(lambda: set(threading.enumerate()) <= threads)

@@ -4,13 +4,14 @@ import os
 import random
 import select
 import socket
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from threading import Thread
 
 import pytest
 
-from ekiden.worker.memory import exporter, wire
-from tests.memory.peers import HOST, PAGES, PATIENCE_SEC, Reader, altered, decode
+from ekiden.worker.memory import cipher, exporter, wire
+from tests.memory.peers import HOST, PAGES, PATIENCE_SEC, Reader, altered, decode, pattern
 
 HANDSHAKE_BYTES = 2 * wire.TOKEN_BYTES
 PAGE_BYTES = 3 * 12 * 1024
@@ -77,7 +78,7 @@ def flip(offset):
 
 
 def repeat_first_frame(at, sent):
-    frame_bytes = PAGE_BYTES + wire.TOKEN_BYTES
+    frame_bytes = PAGE_BYTES + cipher.TAG_BYTES
     return sent[at - frame_bytes if at >= HANDSHAKE_BYTES + frame_bytes else at]
 
 
@@ -86,7 +87,7 @@ def repeat_first_frame(at, sent):
     "edits",
     [
         {"edit_to_reader": flip(HANDSHAKE_BYTES + PAGE_BYTES + 100)},
-        {"edit_to_owner": flip(HANDSHAKE_BYTES + wire.REQUEST.size + wire.TOKEN_BYTES)},
+        {"edit_to_owner": flip(HANDSHAKE_BYTES + wire.REQUEST.size + cipher.TAG_BYTES)},
         {"edit_to_reader": repeat_first_frame},
     ],
     ids=["payload", "request", "replay"],
@@ -102,15 +103,45 @@ def test_tampering_with_the_second_read_fails_it(export, keep, edits, guarded):
         assert not good or not reader.holds(1, [(0, 0), (2, 2)])
 
 
-def test_the_secret_never_crosses_the_wire(export, keep):
+@pytest.mark.parametrize("guarded", [False, True])
+def test_the_wire_never_shows_the_secret_and_when_guarded_no_page(export, keep, guarded):
     def note(at, sent):
         streams[id(sent)] = sent
         return sent[at]
 
-    source, streams = export(1, guarded=True).source, {}
+    source, streams, reader = export(1, guarded).source, {}, keep(Reader(tcp_only=True))
     path = keep(relay(source, note, note))
-    assert keep(Reader(tcp_only=True)).read(path.source, [(0, 0)])
-    assert len(streams) == 2 and not any(decode(source).secret in stream for stream in streams.values())
+    assert reader.read(path.source, [(0, 0)]) and reader.read(path.source, [(0, 1)])
+    requests, pages = sorted(streams.values(), key=len)
+    assert decode(source).secret not in requests + pages
+    assert (pattern(1, reader.arena)[0, :4].numpy().tobytes() in pages) != guarded
+    # The same page twice: a key and nonce that were used again would show as the same bytes.
+    assert pages.count(pages[HANDSHAKE_BYTES : HANDSHAKE_BYTES + 32]) == (1 if guarded else 2)
+
+
+@pytest.mark.parametrize("trick", ["none", "reordered", "reflected", "from another connection"])
+def test_a_guarded_frame_is_good_only_in_its_own_place(export, keep, trick):
+    def join():
+        ours, theirs = keep(socket.create_connection(listener.getsockname())), keep(listener.accept()[0])
+        with ThreadPoolExecutor() as pool:
+            return pool.map(wire.Channel, (ours, theirs), (source, source), ("reader", "owner"))
+
+    def intercept(sender, receiver):
+        sender.send([memoryview(b"page")])
+        return receiver.connection.recv(4 + cipher.TAG_BYTES, socket.MSG_WAITALL)
+
+    source, listener = decode(export(1, guarded=True).source), keep(socket.create_server((HOST, 0)))
+    (reader, owner), (other_reader, other_owner), received = join(), join(), bytearray(4)
+    frames = {
+        "none": intercept(owner, reader),
+        "reordered": intercept(owner, reader),
+        "reflected": intercept(reader, owner),
+        "from another connection": intercept(other_owner, other_reader),
+    }
+    owner.connection.sendall(frames[trick])
+    with nullcontext() if trick == "none" else pytest.raises(ConnectionError, match="altered"):
+        reader.receive([memoryview(received)])
+    assert (received == b"page") == (trick == "none")
 
 
 @pytest.mark.parametrize("tcp_only", [False, True])

@@ -98,6 +98,8 @@ class Lane:
                 self._hold(connection := socket.socket(family))
                 connection.settimeout(wire.HANDSHAKE_SEC)
                 connection.connect(address)
+                if self._ended:  # not every system remembers a hang-up from before the connection was made
+                    raise ConnectionAbortedError
                 return kind(connection, self._source, mover)
             except OSError as error:
                 failures.append(f"no {kind.transport} link: {error}")

@@ -9,14 +9,22 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-# Each turn takes a cache line from both halves of the range, which keeps more reads in flight.
+# The first loop takes a new mapping's faults, each of which maps 64 KiB, all together: amid the copy they cost more.
+# Each turn of the second takes a cache line from both halves of the range, which keeps more reads in flight.
 _SOURCE = """
 define void @stream(ptr %target, ptr %source, i64 %size) {
 entry:
   %half = lshr i64 %size, 1
-  br label %loop
+  br label %touch
+touch:
+  %at = phi i64 [0, %entry], [%ahead, %touch]
+  %touched = getelementptr i8, ptr %source, i64 %at
+  load volatile i8, ptr %touched
+  %ahead = add i64 %at, 65536
+  %inside = icmp ult i64 %ahead, %size
+  br i1 %inside, label %touch, label %loop
 loop:
-  %low = phi i64 [0, %entry], [%next, %loop]
+  %low = phi i64 [0, %touch], [%next, %loop]
   %high = add i64 %low, %half
   %low_source = getelementptr i8, ptr %source, i64 %low
   %high_source = getelementptr i8, ptr %source, i64 %high
@@ -51,7 +59,7 @@ class StreamingCopy:
         self._stream = signature(self._engine.get_function_address("stream"))
 
     def __call__(self, target: int, source: int, size: int) -> None:
-        """Without the GIL. All three are multiples of 128, as keys and values of 16 tokens are, and `size` is not 0."""
+        """Without the GIL. All three are multiples of 128, as pages are, and `size` is not 0."""
         self._stream(target, source, size)
 
 

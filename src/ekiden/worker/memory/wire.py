@@ -3,7 +3,7 @@
 Every connection opens with a handshake in which each side proves that it knows the exporter's secret. Over a Unix
 socket the exporter then sends its arena's descriptor, and nothing more. Over TCP the copier sends requests, each a
 fixed-size list of pages, and the exporter answers with their bytes in frames whose sizes both sides can work out.
-When guarded, every frame ends in an HMAC under a key of that connection and direction. Pages are not encrypted.
+When guarded, every frame is encrypted and authenticated, under a key of that connection and direction.
 """
 
 import hmac
@@ -13,9 +13,12 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    from ekiden.worker.memory.cipher import FrameCipher
 
 T = TypeVar("T")
 
@@ -27,7 +30,7 @@ FRAME_BYTES = 8 << 20
 REQUEST_PAGES = 512
 NO_PAGE = -1
 REQUEST = struct.Struct(f"<{REQUEST_PAGES}i")
-TOKEN_BYTES = 32  # of a secret, a nonce, a proof or a tag
+TOKEN_BYTES = 32  # of a secret, a nonce or a proof
 
 
 class Source(Struct, frozen=True):
@@ -61,8 +64,9 @@ class Channel:
 
     def __init__(self, connection: socket.socket, source: Source, side: Literal["owner", "reader"]) -> None:
         self.connection = connection
-        self._send_key = self._receive_key = b""
-        if connection.family != socket.AF_UNIX:
+        self._ciphers: tuple[FrameCipher, FrameCipher] | None = None  # outward, inward
+        over_tcp = connection.family != socket.AF_UNIX
+        if over_tcp:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._limit_waits(HANDSHAKE_SEC)
         ours = secrets.token_bytes(TOKEN_BYTES)
@@ -73,27 +77,24 @@ class Channel:
         proof = self._swap(hmac.digest(source.secret, b"proof" + outward, "sha256"))
         if not hmac.compare_digest(proof, hmac.digest(source.secret, b"proof" + inward, "sha256")):
             raise ConnectionError("the other end does not know the secret")
-        if source.guarded:
-            self._send_key = hmac.digest(source.secret, b"key" + outward, "sha256")
-            self._receive_key = hmac.digest(source.secret, b"key" + inward, "sha256")
-        self._frames_sent = self._frames_received = 0
+        if source.guarded and over_tcp:
+            from ekiden.worker.memory import cipher  # its library takes time and memory that most workers can save
+
+            self._ciphers = (
+                cipher.FrameCipher(hmac.digest(source.secret, b"key" + outward, "sha256")),
+                cipher.FrameCipher(hmac.digest(source.secret, b"key" + inward, "sha256")),
+            )
         self._limit_waits(FRAME_SEC)
 
     def send(self, buffers: list[memoryview]) -> None:
-        self._move(buffers, self.connection.sendmsg)
-        if self._send_key:
-            # Hashed after sending, while the other end hashes too.
-            self._move([memoryview(_tag(self._send_key, self._frames_sent, buffers))], self.connection.sendmsg)
-            self._frames_sent += 1
+        deadline_sec = time.monotonic() + self._limit_sec
+        for part in self._ciphers[0].seal(buffers) if self._ciphers else [buffers]:
+            _move(part, self.connection.sendmsg, deadline_sec)
 
     def receive(self, buffers: list[memoryview]) -> None:
-        self._move(buffers, self._receive_some)
-        if self._receive_key:
-            expected, tag = _tag(self._receive_key, self._frames_received, buffers), bytearray(TOKEN_BYTES)
-            self._move([memoryview(tag)], self._receive_some)
-            if not hmac.compare_digest(tag, expected):
-                raise ConnectionError("a frame was altered on its way")
-            self._frames_received += 1
+        deadline_sec = time.monotonic() + self._limit_sec
+        for part in self._ciphers[1].unseal(buffers) if self._ciphers else [buffers]:
+            _move(part, self._receive_some, deadline_sec)
 
     def _swap(self, ours: bytes) -> bytes:
         theirs = bytearray(len(ours))
@@ -112,25 +113,19 @@ class Channel:
     def _receive_some(self, buffers: list[memoryview]) -> int:
         return self.connection.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
 
-    def _move(self, buffers: list[memoryview], move_some: Callable[[list[memoryview]], int]) -> None:
-        deadline_sec, left = time.monotonic() + self._limit_sec, list(buffers)
-        while left:
-            if time.monotonic() > deadline_sec:
-                raise TimeoutError("the other end stalled")
-            try:
-                moved = move_some(left)
-            except BlockingIOError:
-                raise TimeoutError("the other end stalled") from None
-            if not moved:
-                raise ConnectionError("the connection was closed")
-            while left and moved >= len(left[0]):
-                moved -= len(left.pop(0))
-            if moved:
-                left[0] = left[0][moved:]
 
-
-def _tag(key: bytes, frame_number: int, buffers: list[memoryview]) -> bytes:
-    mac = hmac.new(key, frame_number.to_bytes(8), "sha256")
-    for buffer in buffers:
-        mac.update(buffer)
-    return mac.digest()
+def _move(buffers: list[memoryview], move_some: Callable[[list[memoryview]], int], deadline_sec: float) -> None:
+    left = list(buffers)
+    while left:
+        if time.monotonic() > deadline_sec:
+            raise TimeoutError("the other end stalled")
+        try:
+            moved = move_some(left)
+        except BlockingIOError:
+            raise TimeoutError("the other end stalled") from None
+        if not moved:
+            raise ConnectionError("the connection was closed")
+        while left and moved >= len(left[0]):
+            moved -= len(left.pop(0))
+        if moved:
+            left[0] = left[0][moved:]
