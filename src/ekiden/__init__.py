@@ -4,29 +4,68 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ekiden.core.config import CacheTransceiverConfig, KvCacheConfig
     from ekiden.core.errors import EkidenError, RequestError, StartupError, WorkerError
     from ekiden.front.llm import LLM
-    from ekiden.front.params import ConversationParams, SamplingParams
+    from ekiden.front.llm_params import SamplingParams
+    from ekiden.front.option_classes import (
+        AttentionDpConfig,
+        AutoDecodingConfig,
+        CacheTransceiverConfig,
+        CapacitySchedulerPolicy,
+        CudaGraphConfig,
+        DraftTargetDecodingConfig,
+        Eagle3DecodingConfig,
+        EagleDecodingConfig,
+        KvCacheConfig,
+        LookaheadDecodingConfig,
+        MedusaDecodingConfig,
+        MoeConfig,
+        MTPDecodingConfig,
+        NGramDecodingConfig,
+        QuantAlgo,
+        QuantConfig,
+        SADecodingConfig,
+        SchedulerConfig,
+        TorchCompileConfig,
+    )
+    from ekiden.front.params import ConversationParams, GuidedDecodingParams
     from ekiden.front.results import CompletionOutput, Logprob, RequestOutput
 
 __all__ = [
     "LLM",
+    "AttentionDpConfig",
+    "AutoDecodingConfig",
     "CacheTransceiverConfig",
+    "CapacitySchedulerPolicy",
     "CompletionOutput",
     "ConversationParams",
+    "CudaGraphConfig",
+    "DraftTargetDecodingConfig",
+    "Eagle3DecodingConfig",
+    "EagleDecodingConfig",
     "EkidenError",
+    "GuidedDecodingParams",
     "KvCacheConfig",
     "Logprob",
+    "LookaheadDecodingConfig",
+    "MTPDecodingConfig",
+    "MedusaDecodingConfig",
+    "MoeConfig",
+    "NGramDecodingConfig",
+    "QuantAlgo",
+    "QuantConfig",
     "RequestError",
     "RequestOutput",
+    "SADecodingConfig",
     "SamplingParams",
+    "SchedulerConfig",
     "StartupError",
+    "TorchCompileConfig",
     "WorkerError",
 ]
 
 # Searched lightest first. A worker process imports this package too, and needs none of the front.
-_HOMES = ("core.errors", "core.config", "front.params", "front.results", "front.llm")
+_HOMES = ("core.errors", "front.option_classes", "front.llm_params", "front.params", "front.results", "front.llm")
 
 
 def __getattr__(name: str) -> Any:

@@ -52,6 +52,27 @@ def test_a_flag_beats_the_file(options_of):
     )
 
 
+def test_set_beats_a_flag_which_beats_any_spelling_in_the_file(options_of):
+    flags = ("--kv-cache-free-gpu-memory-fraction", "0.5", "--max_seq_len", "8", "--set", "max_seq_len=016")
+    options = options_of(*flags, "--set", "kv_cache_config.max_tokens=1e3", yaml=b"free_gpu_memory_fraction: 0.2")
+    cache = options["kv_cache_config"]
+    assert (options["max_seq_len"], cache["free_gpu_memory_fraction"], cache["max_tokens"]) == (16, 0.5, 1000)
+
+
+def test_flags_for_tensorrt_llms_internals_are_logged_once(options_of, caplog):
+    flags = "--backend pytorch --trust_remote_code --no-telemetry --ep_size 1 --log_level VERBOSE"
+    assert options_of(*flags.split(), yaml=b"stream_interval: 20") == {}
+    logged = sorted(message.split("'")[1] for message in caplog.messages)
+    assert logged == ["backend", "no_telemetry", "stream_interval", "trust_remote_code"]
+
+
+def test_serve_is_the_default_command():
+    assert cli.with_command(["org/model", "--port", "1"]) == ["serve", "org/model", "--port", "1"]
+    assert cli.with_command(["--port", "1", "model"]) == ["serve", "--port", "1", "model"]
+    for arguments in ([], ["--help"], ["chat", "org/model"], ["chta", "org/model"]):
+        assert cli.with_command(arguments) == arguments
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_as_people_save_it(options_of, encoding):
     assert options_of(yaml="dtype: float32 # é\r\nbackend: pytorch\r\n".encode(encoding)) == {"dtype": "float32"}
@@ -62,11 +83,17 @@ def test_yaml_as_people_save_it(options_of, encoding):
     ("arguments", "yaml", "message"),
     [
         (["--tp_size", "2"], None, "tensor parallelism"),
-        (["--kv_cache_dtype", "fp8"], None, "quantized KV cache"),
+        (["--kv_cache_dtype", "nvfp4"], None, "a KV cache in NVFP4"),
         (["--dtype", "int3"], None, "dtype"),
         (["--config", "missing.yaml"], None, "missing.yaml"),
         ([], b"max_batch_sise: 3", "did you mean 'max_batch_size'"),
         ([], b"dtype: [", "line 1"),
+        (["--middleware", "auth.Check"], None, "your own code"),
+        (["--grpc"], None, "gRPC"),
+        (["--max-model-len", "64"], None, "vLLM's; Ekiden has 'max_seq_len'"),
+        (["--set", "dtype"], None, "KEY=VALUE"),
+        (["--log_level", "loud"], None, "--log_level"),
+        ([], b"kv_cache_config: {dtype: fp8}\nkv_cache_config: {max_tokens: 64}", "line 2 gives 'kv_cache_config' a"),
         ([], b"- dtype", "key: value"),
         (["--free_gpu_memory_fraction", "0.5"], b"kv_cache_config: 3", "kv_cache_config"),
     ],

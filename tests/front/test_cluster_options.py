@@ -96,6 +96,14 @@ def test_a_bad_flag_is_named(flags, message):
         run("serve", "/missing", *flags.split())
 
 
+def test_the_fronts_other_flags(tmp_path):
+    (tmp_path / "disagg.yaml").write_text("num_workers: 2")
+    with pytest.raises(StartupError, match="names no members"):
+        run("disaggregated", "-c", tmp_path / "disagg.yaml", "-t", 600, "-r", 600, "-l", "info", "--no-telemetry")
+    with pytest.raises(StartupError, match="etcd"):
+        run("disaggregated", "-c", tmp_path / "disagg.yaml", "-m", "metadata.yaml")
+
+
 def test_a_misspelt_keyword_is_named():
     with pytest.raises(StartupError, match="did you mean 'workers'"):
         LLM("/missing", worker=2)

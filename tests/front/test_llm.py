@@ -24,6 +24,7 @@ from tests.front.helpers import (
     eventually,
     messages_received,
     submits,
+    write_model,
 )
 
 HI = [{"role": "user", "content": "hi"}]
@@ -217,6 +218,10 @@ def test_a_batch_is_checked_whole_and_sent_as_one_message(llm, shared_model):
         ("logprobs", 21),
         ("stop", [""]),
         ("stop_token_ids", [-1]),
+        ("use_beam_search", True),
+        ("best_of", 2),
+        ("bad", ["word"]),
+        ("end_id", "eos"),
         ("guided_decoding", {"regex": "("}),
     ],
 )
@@ -224,6 +229,26 @@ def test_a_bad_field_is_named(llm, field, value):
     with pytest.raises(RequestError, match=field) as caught:
         llm.generate("a", SamplingParams(**{field: value}))
     assert caught.value.param == field
+
+
+def test_fields_that_tensorrt_llm_has_only_in_python(llm, shared_model):
+    params = SamplingParams(add_special_tokens=False, end_id=77, pad_id=0, best_of=1, logprobs=True)
+    assert llm.generate("a", params).prompt_token_ids == llm.generate("a").prompt_token_ids[1:]
+    special, plain = (submit.sampling for submit in submits(shared_model)[-2:])
+    assert (special.logprobs, special.stop_token_ids) == (1, (*plain.stop_token_ids, 77))
+    llm.generate("a", SamplingParams(end_id=-1, logprobs=False))
+    sampling = submits(shared_model)[-1].sampling
+    assert (sampling.logprobs, sampling.stop_token_ids) == (None, ())
+
+
+@pytest.mark.slow
+def test_the_models_own_defaults_and_transformers_tokenizer(scripted, tmp_path):
+    model = write_model(tmp_path / "model", generation={"temperature": 0.25, "top_k": 5})
+    with LLM(model, generation_config="auto", chat_template="{{ messages[0].content }}?") as llm:
+        result = llm.chat(HI, SamplingParams(top_k=2))
+        assert llm.tokenizer.apply_chat_template(HI, return_dict=False) == result.prompt_token_ids
+    sampling = submits(model)[-1].sampling
+    assert (sampling.temperature, sampling.top_k) == (0.25, 2)
 
 
 @pytest.mark.parametrize("prompt", [[[]], [1.5], 7, None, "\ud800", {"text": "a"}, [[2**70]]])

@@ -1,5 +1,6 @@
 """The commands: arguments and printing. Each imports what it needs only when it runs, so that `--help` is quick."""
 
+import os
 import sys
 
 import typer
@@ -20,16 +21,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(serve)
-app.command()(disaggregated)
-app.command()(chat)
-app.command()(bench)
-app.command()(inspect)
-app.command()(stress)
+_COMMANDS = (serve, disaggregated, chat, bench, inspect, stress)
+for _command in _COMMANDS:
+    app.command()(_command)
+
+
+def with_command(arguments: list[str]) -> list[str]:
+    """`trtllm-serve MODEL` names no command. A bare word that is no folder is left alone, as a misspelt one."""
+    first = arguments[0] if arguments else "--help"
+    if first == "--help" or first in (command.__name__ for command in _COMMANDS):
+        return arguments
+    return ["serve", *arguments] if first.startswith("--") or "/" in first or os.path.isdir(first) else arguments
 
 
 def main() -> None:
     try:
-        app(prog_name="ekiden")
+        app(with_command(sys.argv[1:]), prog_name="ekiden")
     except EkidenError as error:
         sys.exit(f"error: {error}")

@@ -5,22 +5,30 @@ import inspect
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 import typer
 
+from ekiden.cli.yaml_file import load_yaml, read_yaml
 from ekiden.core.cluster_config import FrontOptions, Layout, RegistryConfig, parse_cluster, parse_role, split_options
+from ekiden.core.config import Options
+from ekiden.core.dialect import translate
 from ekiden.core.errors import StartupError
+from ekiden.core.foreign_keys import RENAMED, VLLM_NAMES
+from ekiden.core.schema import Setting, all_settings, overlay
+
+Command = Callable[..., None]
 
 MODEL_HELP = "A Hugging Face model name, or a folder."
 
-LogLevel = Annotated[
-    Literal["debug", "info", "warning", "error"] | None,
-    typer.Option("--log_level", help="How much to log; info if not given."),
-]
+# With TensorRT-LLM's further names.
+_LOG_LEVELS = {name: name for name in ("debug", "info", "warning", "error")}
+_LOG_LEVELS |= {"trace": "debug", "verbose": "debug", "internal_error": "critical"}
+
+LogLevel = Annotated[str | None, typer.Option("-l", "--log_level", help="debug, info (the default), warning or error.")]
 ClusterKey = Annotated[
     str | None,
     typer.Option(
@@ -45,58 +53,60 @@ ApiKey = Annotated[
 ]
 
 
-class Flag(NamedTuple):
-    name: str
-    type: Any
-    help: str = ""  # empty for flags that are taken only so that they can be answered by name
-    key: str = ""  # the option that it sets, where that has another name
-    alias: str = ""
-
-
-FLAGS = (
-    Flag("workers", int, "Start this many workers, each of which prefills and decodes."),
-    Flag("prefill", int, "Start this many prefill workers; goes with --decode."),
-    Flag("decode", int, "Start this many decode workers; goes with --prefill."),
-    Flag("router", str, "kv_cache_aware, load_balancing, round_robin or conversation."),
-    Flag("inactive_timeout_sec", float, "Give up a worker that is silent for this long."),
-    Flag("device", str, "auto, cpu, cuda or cuda:N."),
-    Flag("dtype", str, "auto, bfloat16, float16 or float32."),
-    Flag("kernels", str, "auto, cpu, cuda or reference."),
-    Flag("cpu_threads", int, "Threads for the CPU kernels."),
-    Flag("load_format", str, "auto, or dummy for random weights."),
-    Flag("revision", str, "A branch, tag or commit of the model.", alias="hf_revision"),
-    Flag("tokenizer", str, "Take the tokenizer from this model or folder."),
-    Flag("chat_template", str, "A Jinja file, or the template itself."),
-    Flag("skip_tokenizer_init", bool, "Load no tokenizer; work on token ids."),
-    Flag("watchdog_timeout_sec", float, "End a worker whose step makes no progress for this long."),
-    Flag("max_batch_size", int, "Most requests in one step."),
-    Flag("max_num_tokens", int, "Most tokens in one step."),
-    Flag("max_seq_len", int, "Most tokens of prompt and output together."),
-    Flag("disable_overlap_scheduler", bool, "Finish each step before planning the next."),
-    Flag(
-        "free_gpu_memory_fraction",
-        float,
-        "Share of free memory for the KV cache.",
-        key="kv_cache_config.free_gpu_memory_fraction",
-        alias="kv_cache_free_gpu_memory_fraction",
-    ),
-    Flag("enable_chunked_prefill", bool),
-    Flag("tensor_parallel_size", int, alias="tp_size"),
-    Flag("pipeline_parallel_size", int, alias="pp_size"),
-    Flag("moe_expert_parallel_size", int, alias="ep_size"),
-    Flag("enable_attention_dp", bool),
-    Flag("kv_cache_dtype", str, key="kv_cache_config.dtype"),
-    Flag("quantization", str),
-    Flag("max_beam_width", int),
-    Flag("backend", str),
-    Flag("num_postprocess_workers", int),
-    Flag("trust_remote_code", bool),
-)
-_CONFIG = Flag("config", Path, "A YAML file of options; flags beat it.", alias="extra_llm_api_options")
+SETTINGS = dict((*all_settings(Options), *all_settings(Layout)))
+SERVER_KEYS = ("max_pending_requests", "drain_timeout_sec", "allowed_hosts")  # flags of `serve` alone
 _ROUTING_KEYS = ("router", "conditional_disagg_config")  # of no use to a member, which has one worker
 
 
-def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+def flag(name: str, kind: Any, *aliases: str, help: str = "") -> inspect.Parameter:
+    """One with no `help` is hidden. It is taken only so that it can be answered by name."""
+    names = [f"--{name}", *aliases]
+    annotation = Annotated[kind | None, typer.Option(*names, help=help, hidden=not help)]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def flag_names(path: str) -> list[str]:
+    """A key of the top level is a flag under its own name, and any key under its short ones."""
+    return [name for name in (path, *(old for old, new in RENAMED.items() if new == path)) if "." not in name]
+
+
+def describe(setting: Setting) -> str:
+    choices = f" One of {', '.join(f'`{choice}`' for choice in setting.choices)}." if setting.choices else ""
+    return setting.description + choices
+
+
+def help_for(path: str) -> str:
+    setting = SETTINGS[path]
+    return describe(setting).replace("`", "") + (f"  [default: {setting.default}]" if setting.default else "")
+
+
+def _option_flag(path: str) -> inspect.Parameter:
+    name, *aliases = flag_names(path)
+    return flag(name, SETTINGS[path].type, *(f"--{alias}" for alias in aliases), help=help_for(path))
+
+
+_THEIR_VALUES = """agent_percentage agent_types backend cluster_size context_parallel_size cp_size custom_module_dirs
+    custom_tokenizer ep_size gpus_per_node grpc_protocol max_beam_width media_io_kwargs
+    metadata_server_config_file middleware moe_cluster_parallel_size moe_expert_parallel_size
+    num_input_processor_workers num_media_load_workers num_postprocess_workers num_serve_frontends otlp_traces_endpoint
+    pipeline_parallel_size post_processor_hook pp_size report_addr tensor_parallel_size tp_size video_pruning_rate
+    visual_gen_args"""
+_THEIR_SWITCHES = """allow_request_chat_template enable_attention_dp enable_locality_domains enable_sleep_mode
+    enable_visual_gen fail_fast_on_attention_window_too_large grpc no_telemetry telemetry trust_remote_code"""
+_OPTION_FLAGS = (
+    *(_option_flag(path) for path in SETTINGS if flag_names(path) and path not in SERVER_KEYS),
+    *(flag(name, str) for name in _THEIR_VALUES.split()),
+    *(flag(name, bool) for name in _THEIR_SWITCHES.split()),
+    *(flag(name, SETTINGS[ours].type) for name, ours in VLLM_NAMES.items() if "." not in name),
+)
+_SOURCE_FLAGS = (
+    flag("config", Path, "--extra_llm_api_options", help="A YAML file of options. Flags beat it."),
+    flag("set", list[str], help="KEY=VALUE for any option, such as kv_cache_config.max_tokens=4096. It beats flags."),
+    inspect.Parameter("log_level", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=LogLevel),
+)
+
+
+def engine_flags(command: Command) -> Command:
     """Replace a command's parameter `options` with the engine's flags.
 
     The command is called with `options` set to keyword arguments of `LLM`: those that the user gave, already checked.
@@ -106,30 +116,37 @@ def engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_options(*, config: Path | None, log_level: str | None, **arguments: Any) -> None:
         start_logging(log_level)
+        flags = pop_given(arguments, _OPTION_FLAGS)
         values = read_yaml(config) if config else {}
         if "server_role" in arguments:
             values, arguments["registry"] = _for_member(values, arguments["server_role"])
-        for flag in FLAGS:
-            if (value := arguments.pop(flag.name)) is not None:
-                _override(values, flag.key or flag.name, value)
+        sources = (values, flags, dict(map(_assignment, arguments.pop("set") or ())))
+        values = functools.reduce(overlay, map(translate, sources))
         layout, options = msgspec.to_builtins(split_options(values, Layout))
         checked = layout | options
         command(**arguments, options={key: value for key, value in checked.items() if key in values})
 
+    return add_flags(with_options, (*_SOURCE_FLAGS, *_OPTION_FLAGS))
+
+
+def add_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:
+    """Show typer these flags in place of the command's parameters that are keyword-only or `**`."""
     signature = inspect.signature(command, eval_str=True)
-    parameters = [
-        parameter for parameter in signature.parameters.values() if parameter.name not in ("options", "registry")
-    ]
-    parameters += map(_parameter, (_CONFIG, *FLAGS))
-    parameters.append(inspect.Parameter("log_level", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=LogLevel))
-    with_options.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return with_options
+    parameters = [*(one for one in signature.parameters.values() if one.kind < one.KEYWORD_ONLY), *flags]
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def pop_given(arguments: dict[str, Any], flags: Iterable[inspect.Parameter]) -> dict[str, Any]:
+    return {one.name: value for one in flags if (value := arguments.pop(one.name)) is not None}
 
 
 def start_logging(level: str | None) -> None:
+    if (name := _LOG_LEVELS.get((level or "info").lower())) is None:
+        raise StartupError(f"--log_level takes debug, info, warning or error, not {level!r}")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("ekiden").setLevel((level or "info").upper())
+    logging.getLogger("ekiden").setLevel(name.upper())
 
 
 def _for_member(values: dict[str, Any], server_role: str | None) -> tuple[dict[str, Any], RegistryConfig]:
@@ -141,28 +158,8 @@ def _for_member(values: dict[str, Any], server_role: str | None) -> tuple[dict[s
     return cluster.member_values(parse_role(server_role)) | shared, cluster.registry or RegistryConfig()
 
 
-def _parameter(flag: Flag) -> inspect.Parameter:
-    names = [f"--{name}" for name in (flag.name, flag.alias) if name]
-    annotation = Annotated[flag.type | None, typer.Option(*names, help=flag.help, hidden=not flag.help)]  # type: ignore[name-defined]
-    return inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-def _override(values: dict[str, Any], path: str, value: object) -> None:
-    section, _, key = path.rpartition(".")
-    if not section:
-        values[key] = value
-    elif isinstance(inner := values.get(section) or {}, dict):  # anything else is refused later
-        values[section] = {**inner, key: value}
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    import yaml
-
-    try:
-        with path.open("rb") as file:
-            values = yaml.safe_load(file)
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise StartupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict | None):
-        raise StartupError(f"{path} must hold lines of the form 'key: value'")
-    return values or {}
+def _assignment(text: str) -> tuple[str, Any]:
+    path, equals, value = text.partition("=")
+    if not equals:
+        raise StartupError(f"--set takes KEY=VALUE, not {text!r}")
+    return path.strip(), load_yaml(value, f"--set {path}")

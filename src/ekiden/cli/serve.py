@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from msgspec import structs
 
-from ekiden.cli.flags import MODEL_HELP, ApiKey, ClusterKey, engine_flags
+from ekiden.cli.flags import MODEL_HELP, ApiKey, ClusterKey, engine_flags, help_for
 from ekiden.core.cluster_config import Layout, RegistryConfig, parse_role, split_options
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Peering
@@ -16,8 +16,8 @@ from ekiden.core.messages import Peering
 @engine_flags
 def serve(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on. Off loopback, set an API key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port; the log names it.")] = 8000,
     served_model_name: Annotated[
         str | None, typer.Option("--served_model_name", help="The model's name in the API; MODEL if not given.")
     ] = None,
@@ -30,13 +30,13 @@ def serve(
     cluster_key: ClusterKey = None,
     api_key: ApiKey = None,
     allowed_hosts: Annotated[
-        list[str] | None, typer.Option("--allowed_host", help="A name that a reverse proxy passes on; may be repeated.")
+        list[str] | None, typer.Option("--allowed_host", help=help_for("allowed_hosts") + " May be repeated.")
     ] = None,
     max_pending_requests: Annotated[
-        int | None, typer.Option("--max_pending_requests", help="Answer 429 while so many are running or queued.")
+        int | None, typer.Option("--max_pending_requests", help=help_for("max_pending_requests"))
     ] = None,
     drain_timeout_sec: Annotated[
-        float | None, typer.Option("--drain_timeout_sec", help="How long live requests may go on after SIGTERM.")
+        float | None, typer.Option("--drain_timeout_sec", help=help_for("drain_timeout_sec"))
     ] = None,
     *,
     options: dict[str, Any],

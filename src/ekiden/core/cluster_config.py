@@ -1,18 +1,17 @@
 """The options of a cluster: those that a front takes beside its workers', and the file of `ekiden disaggregated`."""
 
-import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast, get_args
 from urllib.parse import urlsplit
 
-import msgspec
 from msgspec import Meta, Struct, structs
 
-from ekiden.core.config import LACKING, NOT_NEEDED, Options, known_keys, parse_options
-from ekiden.core.errors import StartupError, suggest
+from ekiden.core.config import Options, parse_options
+from ekiden.core.dialect import translate
+from ekiden.core.errors import StartupError
+from ekiden.core.foreign_keys import NOT_NEEDED_BY_FRONT
 from ekiden.core.messages import Role
-
-logger = logging.getLogger(__name__)
+from ekiden.core.schema import about, overlay, parse, refuse_unknown
 
 S = TypeVar("S", bound=Struct)
 
@@ -20,11 +19,6 @@ RouterType = Literal["round_robin", "load_balancing", "kv_cache_aware", "convers
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Workers = Annotated[int, Meta(ge=1, le=256)]
 Seconds = Annotated[float, Meta(ge=0.05, le=86400)]
-
-
-# TensorRT-LLM's keys, of a cluster's file and of its routers, that tune what Ekiden does not have or finds out itself.
-_NOT_NEEDED_AT_TOP = frozenset({"max_retries", "node_id", "perf_metrics_max_requests"})
-_NOT_NEEDED_BY_ROUTER = frozenset({"max_batch_size", "max_num_tokens", "tokens_per_block"})
 
 
 class Address(NamedTuple):
@@ -35,9 +29,9 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class RouterConfig(Struct, frozen=True, forbid_unknown_fields=True):
-    type: RouterType = "kv_cache_aware"
-    use_tokens: bool = False  # weigh the load in tokens instead of requests
+class RouterConfig(Struct, frozen=True):
+    type: Annotated[RouterType, about("The same choice, in a section.")] = "kv_cache_aware"
+    use_tokens: Annotated[bool, about("Weigh the load in tokens instead of requests.")] = False
 
 
 Router = RouterType | RouterConfig
@@ -50,23 +44,29 @@ class Routing(Struct, frozen=True):
 
 
 class ConditionalDisaggConfig(Struct, frozen=True):
-    max_local_prefill_length: Count = 0
+    max_local_prefill_length: Annotated[
+        Count, about("With up to this many uncached tokens, a generation worker does its own prefill.")
+    ] = 0
 
 
 class MinimalInstances(Struct, frozen=True):
-    context_servers: Count = 1
-    generation_servers: Count = 1
+    context_servers: Annotated[Count, about("Requests are refused until so many of these have joined.")] = 1
+    generation_servers: Annotated[Count, about("Likewise.")] = 1
 
 
 class FrontOptions(Struct, frozen=True, kw_only=True):
-    router: Router = RouterConfig()
+    router: Annotated[Router, about("How a request's worker is chosen.")] = "kv_cache_aware"
     conditional_disagg_config: ConditionalDisaggConfig = ConditionalDisaggConfig()
-    inactive_timeout_sec: Seconds = 10.0  # a worker that is silent for this long is given up
-    rejoin_timeout_sec: Seconds = 60.0  # how long a request waits while no live worker can take it
+    inactive_timeout_sec: Annotated[Seconds, about("Give up a worker that is silent for this long.")] = 10.0
+    rejoin_timeout_sec: Annotated[Seconds, about("How long a request waits while no live worker can take it.")] = 60.0
     # Of the HTTP server alone.
-    max_pending_requests: Annotated[int, Meta(ge=1)] = 32768  # running or queued
-    drain_timeout_sec: Annotated[float, Meta(ge=0, le=86400)] = 60.0
-    allowed_hosts: tuple[str, ...] = ()  # the names that a reverse proxy passes on
+    max_pending_requests: Annotated[int, Meta(ge=1), about("Answer 429 while so many are running or queued.")] = 32768
+    drain_timeout_sec: Annotated[
+        float, Meta(ge=0, le=86400), about("How long live requests may go on after SIGTERM.")
+    ] = 60.0
+    allowed_hosts: Annotated[
+        tuple[str, ...], about("Names that a reverse proxy passes on to a server with no API key.")
+    ] = ()
 
     def routing(self, context: Router | None = None, generation: Router | None = None) -> Routing:
         given = (context or self.router, generation or self.router)
@@ -77,9 +77,9 @@ class FrontOptions(Struct, frozen=True, kw_only=True):
 class Layout(FrontOptions, frozen=True, kw_only=True):
     """Of a front that launches its own workers."""
 
-    workers: Workers | None = None
-    prefill: Workers | None = None
-    decode: Workers | None = None
+    workers: Annotated[Workers | None, about("Start so many workers that each prefill and decode. Unset, one.")] = None
+    prefill: Annotated[Workers | None, about("Instead, start so many context workers; goes with `decode`.")] = None
+    decode: Annotated[Workers | None, about("And so many generation workers; goes with `prefill`.")] = None
 
     def __post_init__(self) -> None:
         if (self.prefill is None) != (self.decode is None):
@@ -97,26 +97,26 @@ class Layout(FrontOptions, frozen=True, kw_only=True):
 class ClusterFrontOptions(FrontOptions, frozen=True, kw_only=True):
     """Of a front for members that are started separately."""
 
-    hostname: str = "localhost"
-    port: Annotated[int, Meta(ge=0, le=65535)] = 8000
-    model: str | None = None  # for its tokenizer; the first member's if not given
-    served_model_name: str | None = None
+    hostname: Annotated[str, about("The address to listen on.")] = "localhost"
+    port: Annotated[int, Meta(ge=0, le=65535), about("0 takes any free port.")] = 8000
+    model: Annotated[str | None, about("Where the front finds the tokenizer. Unset, the first member's model.")] = None
+    served_model_name: Annotated[str | None, about("The model's name in the API.")] = None
 
 
 class Servers(Struct, frozen=True, kw_only=True):
-    num_instances: Count | None = None
-    urls: tuple[str, ...] = ()
-    router: Router | None = None
+    num_instances: Annotated[Count | None, about("If given with `urls`, it must be their number.")] = None
+    urls: Annotated[tuple[str, ...], about("The members, each as host:port.")] = ()
+    router: Annotated[Router | None, about("For these members, in place of the top level's.")] = None
 
     def addresses(self) -> list[Address]:
         return list(map(parse_address, self.urls))
 
 
 class RegistryConfig(Struct, frozen=True, kw_only=True):
-    cluster_uri: str = ""
-    cluster_name: str = ""
-    heartbeat_interval_sec: Seconds = 5.0
-    inactive_timeout_sec: Seconds = 10.0
+    cluster_uri: Annotated[str, about("The front at which members register, as http://host:port.")] = ""
+    cluster_name: Annotated[str, about("A member with another name is refused.")] = ""
+    heartbeat_interval_sec: Annotated[Seconds, about("How often a member registers again.")] = 5.0
+    inactive_timeout_sec: Annotated[Seconds, about("Give up a member that is silent for this long.")] = 10.0
     minimal_instances: MinimalInstances = MinimalInstances()
 
     def __post_init__(self) -> None:
@@ -129,8 +129,14 @@ class RegistryConfig(Struct, frozen=True, kw_only=True):
         return parse_address(self.cluster_uri) if self.cluster_uri else None
 
 
+class _Sections(Struct):
+    context_servers: dict[str, Any] | None = None
+    generation_servers: dict[str, Any] | None = None
+    disagg_cluster: dict[str, Any] | None = None
+
+
 class Cluster(NamedTuple):
-    """A cluster's file. Workers' options stay as they were written, so that they can be laid over others."""
+    """A cluster's file. Workers' options are only those that it names, so that they can be laid over others."""
 
     front: ClusterFrontOptions
     registry: RegistryConfig | None
@@ -151,18 +157,17 @@ class Cluster(NamedTuple):
 
 
 def parse_cluster(values: Mapping[str, Any]) -> Cluster:
-    values = _without(values, _NOT_NEEDED_AT_TOP)
-    if (fraction := values.pop("free_gpu_memory_fraction", None)) is not None:
-        values = overlay({"kv_cache_config": {"free_gpu_memory_fraction": fraction}}, values)
-    sections = {name: values.pop(name, None) for name in ("context_servers", "generation_servers", "disagg_cluster")}
+    values = translate(values, NOT_NEEDED_BY_FRONT)
+    refuse_unknown(values, [ClusterFrontOptions, Options, _Sections])
+    sections = {name: values.pop(name, None) for name in _Sections.__struct_fields__}
     for name, section in sections.items():
         if not isinstance(section, dict | None):
             raise StartupError(f"{name!r} must hold lines of the form 'key: value'")
-    own, worker_values = _split_keys(values, ClusterFrontOptions, also_known=tuple(sections))
-    front, registry = _parse_section(own, ClusterFrontOptions), None
+    own, worker_values = _split_keys(values, ClusterFrontOptions)
+    front, registry = parse(own, ClusterFrontOptions), None
     if sections["disagg_cluster"] is not None:
         timed = {"inactive_timeout_sec": front.inactive_timeout_sec, **sections["disagg_cluster"]}
-        registry = _parse_section(timed, RegistryConfig, "disagg_cluster.")
+        registry = parse(timed, RegistryConfig, "disagg_cluster.")
         registry.address()
         front = structs.replace(front, inactive_timeout_sec=registry.inactive_timeout_sec)
     cluster = Cluster(front, registry, {}, worker_values, {})
@@ -188,26 +193,15 @@ def parse_address(url: str) -> Address:
     raise StartupError(f"{url!r} is not an address of the form host:port or http://host:port")
 
 
-def overlay(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested mappings are merged."""
-    merged = {**under, **over}
-    for key in under.keys() & over.keys():
-        if isinstance(under[key], Mapping) and isinstance(over[key], Mapping):
-            merged[key] = overlay(under[key], over[key])
-    return merged
-
-
 def split_options(values: Mapping[str, Any], shape: type[S]) -> tuple[S, Options]:
     """Check one mapping that holds both a front's keys, the fields of `shape`, and its workers'."""
-    own, rest = _split_keys(values, shape)
-    return _parse_section(own, shape), parse_options(rest)
+    own, rest = _split_keys(translate(values), shape)
+    return parse(own, shape), parse_options(rest)
 
 
 def _parse_servers(section: Mapping[str, Any], role: Role) -> tuple[Servers, dict[str, Any]]:
-    own, worker_values = _split_keys(section, Servers)
-    if isinstance(own.get("router"), Mapping):
-        own["router"] = _without(own["router"], _NOT_NEEDED_BY_ROUTER)
-    servers = _parse_section(own, Servers, f"{role}_servers.")
+    own, worker_values = _split_keys(translate(section), Servers)
+    servers = parse(own, Servers, f"{role}_servers.")
     if len(set(servers.addresses())) < len(servers.urls):
         raise StartupError(f"{role}_servers.urls names one address twice")
     if servers.urls and servers.num_instances not in (None, len(servers.urls)):
@@ -215,26 +209,8 @@ def _parse_servers(section: Mapping[str, Any], role: Role) -> tuple[Servers, dic
     return servers, worker_values
 
 
-def _without(values: Mapping[str, Any], not_needed: frozenset[str]) -> dict[str, Any]:
-    for key in sorted(not_needed & values.keys()):
-        logger.info("option %r is not needed by Ekiden", key)
-    return {key: value for key, value in values.items() if key not in not_needed}
-
-
-def _split_keys(
-    values: Mapping[str, Any], shape: type[Struct], also_known: tuple[str, ...] = ()
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split_keys(values: Mapping[str, Any], shape: type[Struct]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields of `shape`, and the workers' options."""
-    known = (*shape.__struct_fields__, *Options.__struct_fields__, *also_known)
-    for key in values:
-        if key not in {*known, *NOT_NEEDED, *LACKING}:
-            raise StartupError(f"unknown option {key!r}{suggest(str(key), known)}")
+    refuse_unknown(values, [shape, Options])
     own = {key: value for key, value in values.items() if key in shape.__struct_fields__}
     return own, {key: value for key, value in values.items() if key not in own}
-
-
-def _parse_section(values: Mapping[str, Any], shape: type[S], prefix: str = "") -> S:
-    try:
-        return msgspec.convert(known_keys(values, shape, prefix), shape)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"invalid option: {error}".replace("`$.", f"`{prefix}")) from None

@@ -1,65 +1,115 @@
 """The options of a worker: the keys of its YAML file and the keyword arguments of `LLM`."""
 
-import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
-from ekiden.core.errors import StartupError, suggest
-
-logger = logging.getLogger(__name__)
+from ekiden.core.dialect import translate
+from ekiden.core.schema import about, parse
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Bytes = Annotated[int, Meta(ge=0, le=2**60)]
 
 
 class KvCacheConfig(Struct, frozen=True, kw_only=True):
-    max_tokens: Positive | None = None
-    free_gpu_memory_fraction: Annotated[float, Meta(gt=0, le=1)] = 0.9
-    tokens_per_block: Literal[16, 32, 64, 128] = 64
-    dtype: Literal["auto", "fp8"] = "auto"
-    max_attention_window: Annotated[tuple[Positive, ...], Meta(min_length=1)] | None = None
-    enable_block_reuse: bool = True
-    enable_partial_reuse: bool = True
-    host_cache_size: Bytes = 0
-    disk_cache_size: Bytes = 0
-    disk_cache_path: str | None = None
+    max_tokens: Annotated[Positive | None, about("Caps the pool. The smaller cap wins.")] = None
+    free_gpu_memory_fraction: Annotated[
+        float,
+        Meta(gt=0, le=1),
+        about("The pool's share of the GPU memory left after loading; on a CPU, of half the free memory."),
+    ] = 0.9
+    tokens_per_block: Annotated[Literal[16, 32, 64, 128], about("The unit of allocation, reuse and transfer.")] = 64
+    dtype: Annotated[Literal["auto", "fp8"], about("How keys and values are stored.")] = "auto"
+    max_attention_window: Annotated[
+        Annotated[tuple[Positive, ...], Meta(min_length=1)] | None,
+        about("How many tokens each layer sees: a list, repeated over the layers. Unset, the model's own windows."),
+    ] = None
+    enable_block_reuse: Annotated[bool, about("Reuse the cached blocks of a prefix seen before.")] = True
+    enable_partial_reuse: Annotated[bool, about("Also reuse the matching part of a block.")] = True
+    host_cache_size: Annotated[Bytes, about("Bytes of host memory for blocks that leave the pool.")] = 0
+    disk_cache_size: Annotated[Bytes, about("Bytes of disk for blocks that leave memory.")] = 0
+    disk_cache_path: Annotated[str | None, about("The folder for those.")] = None
+
+    def __post_init__(self) -> None:
+        if self.disk_cache_size and not self.disk_cache_path:
+            raise ValueError("'disk_cache_size' needs a 'disk_cache_path'")
 
 
 class SpeculativeConfig(Struct, frozen=True, kw_only=True):
-    decoding_type: Literal["SA", "NGram", "Draft_Target", "Eagle3"] = "SA"
-    max_draft_len: Annotated[int, Meta(ge=0, le=32)] | None = None
-    speculative_model: str | None = None
+    decoding_type: Annotated[
+        Literal["SA", "NGram", "Draft_Target", "Eagle3"],
+        about("The drafter. `SA` and `NGram` are the same one, which copies from the request's own tokens."),
+    ] = "SA"
+    max_draft_len: Annotated[
+        Annotated[int, Meta(ge=0, le=32)] | None,
+        about("Most tokens a draft. 0 turns speculation off. Unset, 15 for SA, 4 for Draft_Target, 3 for Eagle3."),
+    ] = None
+    adaptive: Annotated[bool, about("Fit the length of drafts to their measured acceptance and cost.")] = True
+    speculative_model: Annotated[str | None, about("The hub name or folder of the drafter's model.")] = None
+
+    def __post_init__(self) -> None:
+        has_model = self.decoding_type in ("Draft_Target", "Eagle3")
+        if self.max_draft_len != 0 and has_model and not self.speculative_model:
+            raise ValueError(f"the decoding_type {self.decoding_type} needs a 'speculative_model'")
+        if self.speculative_model and not has_model:
+            raise ValueError("'speculative_model' needs the decoding_type Draft_Target or Eagle3")
 
 
 class CacheTransceiverConfig(Struct, frozen=True, kw_only=True):
-    backend: Literal["DEFAULT", "TCP"] = "DEFAULT"
-    kv_transfer_timeout_ms: Positive = 60000
+    backend: Annotated[
+        Literal["DEFAULT", "TCP"], about("How pages move. `DEFAULT` is shared memory on one host, else TCP.")
+    ] = "DEFAULT"
+    kv_transfer_timeout_ms: Annotated[Positive, about("How long a peer may be silent before a fetch ends.")] = 60000
 
 
 class Options(Struct, frozen=True, kw_only=True):
     # Read by the front.
-    revision: str | None = None
-    tokenizer: str | None = None
-    chat_template: str | None = None
-    skip_tokenizer_init: bool = False
-    tool_parser: str | None = None
-    reasoning_parser: str | None = None
+    revision: Annotated[str | None, about("A branch, tag or commit of a hub model.")] = None
+    tokenizer: Annotated[str | None, about("Take the tokenizer from this hub name or folder.")] = None
+    chat_template: Annotated[str | None, about("A Jinja file, or the template itself, in place of the model's.")] = None
+    skip_tokenizer_init: Annotated[bool, about("Load no tokenizer. Prompts are token ids, and text is empty.")] = False
+    tool_parser: Annotated[str | None, about("The format of tool calls. Unset or `auto`, the model's own.")] = None
+    reasoning_parser: Annotated[str | None, about("The format of reasoning. Unset or `auto`, the model's own.")] = None
+    generation_config: Annotated[
+        Literal["auto", "trtllm"] | None,
+        about("`auto` takes sampling defaults from the model. Unset, `auto` over HTTP and `trtllm` in Python."),
+    ] = None
     # Read by the worker.
-    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    kernels: Literal["auto", "reference", "cpu", "cuda"] = "auto"
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantization: Literal["fp8", "int8"] | None = None
-    load_format: Literal["auto", "dummy"] = "auto"
-    cpu_threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    max_batch_size: Annotated[int, Meta(ge=1, le=2**15)] = 2048
-    max_num_tokens: Annotated[int, Meta(ge=1, le=2**18)] | None = None
-    max_seq_len: Annotated[int, Meta(ge=2, le=2**31 - 1)] | None = None
-    enable_chunked_prefill: bool = True
-    disable_overlap_scheduler: bool = False
-    watchdog_timeout_sec: Annotated[float, Meta(ge=0.1, le=10**7)] = 60.0
+    device: Annotated[
+        str,
+        Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$"),
+        about("`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."),
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "reference", "cpu", "cuda"], about("Numba, Triton or plain torch. `auto` follows the device.")
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"], about("Of activations. `auto` is the checkpoint's.")
+    ] = "auto"
+    quantization: Annotated[
+        Literal["fp8", "int8"] | None, about("Quantize the weights while loading. Unset, they stay as they are stored.")
+    ] = None
+    load_format: Annotated[
+        Literal["auto", "dummy"], about("`dummy` uses random weights, and needs only `config.json`.")
+    ] = "auto"
+    cpu_threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None, about("Threads of the CPU kernels. Unset, one a usable core.")
+    ] = None
+    max_batch_size: Annotated[int, Meta(ge=1, le=2**15), about("Most requests in one step.")] = 2048
+    max_num_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=2**18)] | None,
+        about("Most tokens in one step, for which streams wait. Unset, 8192, or 512 on a CPU with chunked prefill."),
+    ] = None
+    max_seq_len: Annotated[
+        Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
+        about("Most tokens of prompt and output together. Unset, the model's context. It is cut to fit the KV pool."),
+    ] = None
+    enable_chunked_prefill: Annotated[bool, about("Without it, a prompt must fit `max_num_tokens`.")] = True
+    disable_overlap_scheduler: Annotated[bool, about("Finish each step before planning the next.")] = False
+    watchdog_timeout_sec: Annotated[
+        float, Meta(ge=0.1, le=10**7), about("End a worker that makes no progress for this long.")
+    ] = 60.0
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     speculative_config: SpeculativeConfig = SpeculativeConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
@@ -69,67 +119,6 @@ class Options(Struct, frozen=True, kw_only=True):
         return self.max_num_tokens or (512 if on_cpu and self.enable_chunked_prefill else 8192)
 
 
-# TensorRT-LLM's keys that tune internals which Ekiden does not have.
-NOT_NEEDED = frozenset(
-    {
-        "attn_backend",
-        "backend",
-        "cuda_graph_config",
-        "enable_autotuner",
-        "enable_iter_perf_stats",
-        "enable_kv_pool_rebalance",
-        "guided_decoding_backend",
-        "num_postprocess_workers",
-        "print_iter_log",
-        "sampler_type",
-        "schedule_style",
-        "scheduler_config",
-        "stream_interval",
-        "torch_compile_config",
-        "trust_remote_code",
-        "use_kv_cache_manager_v2",
-        "cache_transceiver_config.max_tokens_in_buffer",
-        "kv_cache_config.enable_kv_pool_rebalance",
-        "kv_cache_config.use_kv_cache_manager_v2",
-    }
-)
-
-# Keys of features that Ekiden lacks: the feature's name, and the values that leave it off.
-LACKING: dict[str, tuple[str, tuple[object, ...]]] = {
-    "enable_attention_dp": ("attention data parallelism", (False,)),
-    "enable_lora": ("LoRA", (False,)),
-    "lora_config": ("LoRA", ()),
-    "max_beam_width": ("beam search", (1,)),
-    "moe_expert_parallel_size": ("expert parallelism", (1,)),
-    "pipeline_parallel_size": ("pipeline parallelism", (1,)),
-    "tensor_parallel_size": ("tensor parallelism", (1,)),
-}
-
-
 def parse_options(values: Mapping[str, Any]) -> Options:
-    """Check options as a user gave them. A key set to None takes its default."""
-    try:
-        return msgspec.convert(known_keys(values, Options, ""), Options)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"invalid option: {error}".replace("`$.", "`")) from None
-
-
-def known_keys(values: Mapping[str, Any], section: type[Struct], prefix: str) -> dict[str, Any]:
-    fields = {field.name: field.default for field in msgspec.structs.fields(section)}
-    known = {}
-    for key, value in values.items():
-        path = f"{prefix}{key}"
-        if path in NOT_NEEDED:
-            logger.info("option %r is not needed by Ekiden", path)
-        elif path in LACKING:
-            feature, off = LACKING[path]
-            if value is not None and value not in off:
-                raise StartupError(f"option {path!r} asks for {feature}, which Ekiden does not have")
-        elif key not in fields:
-            raise StartupError(f"unknown option {path!r}{suggest(str(key), fields)}")
-        elif value is not None:
-            # A struct's constructor checks nothing, so one that the user built is checked like a mapping.
-            given = msgspec.structs.asdict(value) if isinstance(value, Struct) else value
-            nested = isinstance(fields[key], Struct) and isinstance(given, Mapping)
-            known[key] = known_keys(given, type(fields[key]), f"{path}.") if nested else given
-    return known
+    """Check options as a user gave them."""
+    return parse(translate(values), Options)

@@ -3,8 +3,9 @@
 import os
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, Self, overload
 
@@ -15,18 +16,23 @@ from ekiden.core.errors import RequestError
 from ekiden.core.messages import DEFAULT_PRIORITY
 from ekiden.front.background import BackgroundFront
 from ekiden.front.choice import Choice
+from ekiden.front.files import ModelFiles
 from ekiden.front.fleet import Fleet
+from ekiden.front.llm_params import SamplingParams, as_params, to_request
 from ekiden.front.model import load_model
-from ekiden.front.params import ConversationParams, SamplingParams, Scheduling, convert, parse_params
+from ekiden.front.params import ConversationParams, Scheduling, convert
+from ekiden.front.params import SamplingParams as RequestParams
 from ekiden.front.prepare import Prompt, encode_chat, encode_prompt
 from ekiden.front.progress import ProgressBar
 from ekiden.front.results import RequestOutput
 from ekiden.front.status import cluster_info
 from ekiden.front.text.template import Conversation
+from ekiden.front.text.tokenizer import TOKENIZER_FILES
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
-Params = SamplingParams | Sequence[SamplingParams] | None
+Params = RequestParams | Sequence[RequestParams] | None
+Encoder = Callable[[Any, SamplingParams], Prompt]
 ConversationInput = ConversationParams | Mapping[str, Any] | None
 
 _BAR_INTERVAL_SEC = 0.25
@@ -36,8 +42,7 @@ class LLM:
     """A model running in one or more worker processes. `options` are the keys of a worker's YAML file."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        given = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in options.items()}
-        layout, checked = split_options(given, Layout)
+        layout, checked = split_options(options, Layout)
         with ExitStack() as on_failure:
             fleet = on_failure.enter_context(Fleet(layout.roles(), layout))
             self._model = load_model(os.fspath(model), checked, fleet.load)
@@ -57,6 +62,19 @@ class LLM:
     def shutdown(self) -> None:
         """End the workers. Requests in flight fail with `WorkerError`."""
         self._background.close()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """transformers' own, for the program's use. Ekiden does not use it, and loading it imports torch."""
+        if self._model.tokenizer is None:
+            return None
+        from transformers import AutoTokenizer
+
+        options = self._model.options
+        files = ModelFiles(options.tokenizer or self._model.source, None if options.tokenizer else options.revision)
+        loaded = AutoTokenizer.from_pretrained(files.fetch(TOKENIZER_FILES), trust_remote_code=False)
+        loaded.chat_template = self._model.tokenizer.template._source
+        return loaded
 
     def cluster_info(self) -> dict[str, Any]:
         return cluster_info(self._background.front)
@@ -88,14 +106,14 @@ class LLM:
         """Complete one prompt, or a list of them. The other arguments take one value, or a list with one a prompt."""
         inputs = inputs.tolist() if hasattr(inputs, "tolist") else inputs
         single = not isinstance(inputs, list | tuple) or (len(inputs) > 0 and isinstance(inputs[0], Integral))
-        prompts = [self._encode(prompt) for prompt in ([inputs] if single else inputs)]
-        results = self._run(prompts, sampling_params, (priority, cache_salt, conversation_params), use_tqdm)
+        scheduling = (priority, cache_salt, conversation_params)
+        results = self._run([inputs] if single else inputs, self._encode, sampling_params, scheduling, use_tqdm)
         return results[0] if single else results
 
     def generate_async(
         self,
         inputs: PromptInput,
-        sampling_params: SamplingParams | None = None,
+        sampling_params: RequestParams | None = None,
         *,
         streaming: bool = False,
         priority: float = DEFAULT_PRIORITY,
@@ -103,9 +121,8 @@ class LLM:
         conversation_params: ConversationInput = None,
     ) -> RequestOutput:
         """Start one prompt and return at once."""
-        return self._start(
-            self._encode(inputs), sampling_params, (priority, cache_salt, conversation_params), streaming
-        )
+        scheduling = (priority, cache_salt, conversation_params)
+        return self._start(inputs, self._encode, sampling_params, scheduling, streaming)
 
     def chat(
         self,
@@ -120,17 +137,18 @@ class LLM:
     ) -> Any:
         """Like `generate`, for one conversation or a list of them.
 
-        `template_options` are `chat_template_kwargs`, `add_generation_prompt` and `continue_final_message`.
+        `template_options` are those of a chat request: `tools`, `tool_choice`, `parallel_tool_calls`,
+        `reasoning_effort`, `chat_template_kwargs`, `add_generation_prompt` and `continue_final_message`.
         """
         single = not (messages and isinstance(messages[0], list | tuple))
-        prompts = [self._encode_chat(one, template_options) for one in ([messages] if single else messages)]
-        results = self._run(prompts, sampling_params, (priority, cache_salt, conversation_params), use_tqdm)
+        encode, scheduling = partial(self._encode_chat, template_options), (priority, cache_salt, conversation_params)
+        results = self._run([messages] if single else messages, encode, sampling_params, scheduling, use_tqdm)
         return results[0] if single else results
 
     def chat_async(
         self,
         messages: Messages,
-        sampling_params: SamplingParams | None = None,
+        sampling_params: RequestParams | None = None,
         *,
         streaming: bool = False,
         priority: float = DEFAULT_PRIORITY,
@@ -139,39 +157,41 @@ class LLM:
         **template_options: Any,
     ) -> RequestOutput:
         """Like `generate_async`, for a conversation."""
-        prompt = self._encode_chat(messages, template_options)
-        return self._start(prompt, sampling_params, (priority, cache_salt, conversation_params), streaming)
+        encode, scheduling = partial(self._encode_chat, template_options), (priority, cache_salt, conversation_params)
+        return self._start(messages, encode, sampling_params, scheduling, streaming)
 
-    def _encode(self, prompt: Any) -> Prompt:
+    def _encode(self, prompt: Any, params: SamplingParams) -> Prompt:
         if isinstance(prompt, Mapping):
             if not prompt or not prompt.keys() <= {"prompt", "prompt_token_ids"}:
                 raise RequestError(f"a prompt takes 'prompt' or 'prompt_token_ids', not {list(prompt)}", "prompt")
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
-        return encode_prompt(self._model, prompt)
+        return encode_prompt(self._model, prompt, bool(params.add_special_tokens))
 
-    def _encode_chat(self, messages: Any, template_options: dict[str, Any]) -> Prompt:
+    def _encode_chat(self, template_options: dict[str, Any], messages: Any, _: SamplingParams) -> Prompt:
         return encode_chat(self._model, convert({"messages": messages, **template_options}, Conversation))
 
     def _prepare(
-        self, prompt: Prompt, params: Any, scheduling: Sequence[Any], streaming: bool
+        self, given: Any, encode: Encoder, params: Any, scheduling: Sequence[Any], streaming: bool
     ) -> tuple[RequestOutput, list[Choice]]:
-        if not isinstance(params, SamplingParams | None):
-            raise RequestError(f"expected SamplingParams, got {type(params).__name__}", "sampling_params")
-        params = parse_params(structs.asdict(params) if params else {})
-        choices = self._background.front.prepare(prompt, params, _parse_scheduling(*scheduling), streaming)
+        model, params = self._model, as_params(params)
+        prompt = encode(given, params)
+        checked = to_request(params, model.sampling_defaults if model.options.generation_config == "auto" else {})
+        choices = self._background.front.prepare(prompt, checked, _parse_scheduling(*scheduling), streaming)
         return RequestOutput(self._background, prompt, choices, streaming), choices
 
-    def _start(self, prompt: Prompt, params: Any, scheduling: Sequence[Any], streaming: bool) -> RequestOutput:
-        result, choices = self._prepare(prompt, params, scheduling, streaming)
+    def _start(
+        self, prompt: Any, encode: Encoder, params: Any, scheduling: Sequence[Any], streaming: bool
+    ) -> RequestOutput:
+        result, choices = self._prepare(prompt, encode, params, scheduling, streaming)
         self._background.submit(choices)
         return result
 
     def _run(
-        self, prompts: list[Prompt], params: Any, scheduling: Sequence[Any], show_bar: bool
+        self, prompts: Sequence[Any], encode: Encoder, params: Any, scheduling: Sequence[Any], show_bar: bool
     ) -> list[RequestOutput]:
         named = zip(("sampling_params", *Scheduling.__struct_fields__), (params, *scheduling), strict=True)
         rows = zip(prompts, *(_one_each(name, value, len(prompts)) for name, value in named), strict=True)
-        prepared = [self._prepare(row[0], row[1], row[2:], streaming=False) for row in rows]
+        prepared = [self._prepare(row[0], encode, row[1], row[2:], streaming=False) for row in rows]
         results = [result for result, _ in prepared]
         choices = [choice for _, own in prepared for choice in own]
         try:
