@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ekiden.worker.kernels.ops import DRAW, NOT_FINITE
+from ekiden.worker.kernels.ops import DRAW, NOT_FINITE, Backend
 from ekiden.worker.kernels.reference.sampling import gumbel_noise, sample_row, score_rows
 from tests.support.backends import cases, is_interpreted
 from tests.support.driver import drive
@@ -41,6 +41,17 @@ def random_logits(rows, vocab_size, seed):
 def sample(backend, logits, draws):
     ops, place = backend
     return ops.sample(place(logits), draws, np.arange(len(draws), dtype=np.int32)).tolist()
+
+
+def test_mask_rules_out_just_the_unset_bits_of_the_given_rows(backend):
+    ops, place = backend
+    vocab_size, rows = ops.setup.spec.vocab_size, np.array([4, 0, 3], np.int32)
+    allowed = np.random.default_rng(0).integers(-(2**31), 2**31, (3, -(-vocab_size // 32)), np.int32)
+    expected = random_logits(6, vocab_size, 0)
+    logits = place(expected)
+    ops.mask(logits, rows, allowed)
+    Backend.mask(ops, expected, rows, allowed)
+    assert torch.equal(logits.cpu(), expected)
 
 
 def test_sample_draws_the_defined_token(backend):

@@ -12,10 +12,10 @@ from tests.support.driver import drive, random_tokens, request
 @pytest.mark.skipif(not HAS_GPU or torch.cuda.get_device_capability()[0] != 9, reason="needs a Hopper GPU")
 @pytest.mark.parametrize(("dtype", "block"), [("bfloat16", 16), ("float16", 64)])
 def test_gpu_fused_rotation_changes_no_bit(tmp_path, monkeypatch, dtype, block):
-    from ekiden.worker.kernels.cuda import backend
+    from ekiden.worker.kernels.cuda import paged
 
-    fused, absorb = [], backend.absorb_rope_write
-    monkeypatch.setattr(backend, "absorb_rope_write", lambda *a, **k: fused.append(absorb(*a, **k)) or fused[-1])
+    fused, absorb = [], paged.absorb_rope_write
+    monkeypatch.setattr(paged, "absorb_rope_write", lambda *a, **k: fused.append(absorb(*a, **k)) or fused[-1])
     save_random_model(tmp_path, "Qwen2", hidden_size=192, num_attention_heads=36, num_key_value_heads=6, head_dim=64)
     submits = [request(random_tokens(seed, 150), max_tokens=4, logprobs=2, prompt_logprobs=1) for seed in range(3)]
     with drive(tmp_path, dtype=dtype, max_num_tokens=256, kv={"tokens_per_block": block}, **CUDA) as driver:

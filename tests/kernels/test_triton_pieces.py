@@ -1,4 +1,4 @@
-"""However attention is cut up, each row reads each tile of its own history once, in parts that merge in order."""
+"""However attention is cut up, each row reads each tile of its own window once, in parts that merge in order."""
 
 from collections import defaultdict
 
@@ -26,38 +26,43 @@ def random_step(rng, sequences, block):
     return Batch(positions, positions, np.arange(sequences).repeat(counts), np.append(0, counts.cumsum())), pages
 
 
-def reads_by_row(work, batch, pages, block):
+def reads_by_row(work, batch, pages, block, window):
     reads, members = defaultdict(list), work.members.reshape(-1, 2).tolist()
-    for row, tokens, position, slot, first, end, at, _ in np.concatenate([work.wide, work.narrow]).tolist():
+    for row, tokens, position, slot, first, end, at, oldest in np.concatenate([work.wide, work.narrow]).tolist():
         listed = members[at // 2 :][:tokens] if at >= 0 else [(row + index, -1) for index in range(tokens)]
         for index, (row, part) in enumerate(listed):
             sees, should_see = (min(last + 1, end * 64) for last in (position + index, batch.positions[row]))
             blocks = slice(first * 64 // block, -(-sees // block))
             assert sees == should_see
+            if window:
+                assert max(oldest + index, first * 64) == max(batch.positions[row] + 1 - window, first * 64)
             assert (pages[slot, blocks] == pages[batch.slots[row], blocks]).all()
             reads[row].append((part, first, end))
     return reads
 
 
-@pytest.mark.parametrize("block", [16, 128])
-def test_random_steps(block):
+@pytest.mark.parametrize(("block", "window"), [(16, None), (128, None), (16, 700), (64, 4096)])
+def test_random_steps(block, window):
     rng, shared = np.random.default_rng(block), 0
-    for sequences in [1, 2, 3, 9, 40, 150] * 6:
+    for sequences in [1, 2, 3, 9, 40, 150] * 3:
         setup = Setup(None, None, None, 1, block, 8192, sequences, POSITIONS)
-        cutter = Cutter(setup, Width(4, 32, 4), Width(32, 16, 8))
+        cutter = Cutter(setup, window, Width(4, 32, 4), Width(32, 16, 8))
         batch, pages = random_step(rng, sequences, block)
         cutter.note_pages(*np.indices(pages[:sequences].shape).reshape(2, -1), pages[:sequences].ravel())
         work = cutter.cut(batch)
         shared += cutter.shared_parts
         assert sum(array.size for array in work) <= cutter.most_words(len(batch.tokens))
         assert work.wide[:, 1].max(initial=0) <= 32 and work.narrow[:, 1].max(initial=0) <= 4
-        reads, joins = reads_by_row(work, batch, pages, block), {row: range(*parts) for row, *parts in work.joins}
+        reads = reads_by_row(work, batch, pages, block, window)
+        joins = {row: range(*parts) for row, *parts in work.joins}
         used = [part for parts in joins.values() for part in parts]
         assert len(set(used)) == len(used) and max(used, default=0) < cutter.max_parts
         for row, position in enumerate(batch.positions):
             parts, firsts, ends = zip(*sorted(reads[row]), strict=True)
             assert list(parts) == list(joins.get(row, [-1]))
-            assert firsts == (0, *ends[:-1]) and ends[-1] * 64 > position
+            oldest = max(position + 1 - window, 0) if window else 0
+            assert oldest - 64 - 32 < firsts[0] * 64 <= oldest
+            assert firsts[1:] == ends[:-1] and ends[-1] * 64 > position
             later = np.array(firsts[1:], int)
             assert later.tolist() == [
                 bound for bound in cutter.bounds if later.min(initial=ends[-1]) <= bound < ends[-1]

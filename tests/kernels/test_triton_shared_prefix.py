@@ -28,7 +28,7 @@ def test_shared_prefixes_change_no_bit(tmp_path, options):
     submits = [request(prompt, max_tokens=3 if small else 40, logprobs=2) for prompt in prompts]
     limits = {"max_batch_size": 256, "kv": {"tokens_per_block": block, "max_tokens": 100_000}}
     with drive(tmp_path, **limits, **options) as driver:
-        cutter = driver.worker.runner.ops.cutter
+        cutter = driver.worker.runner.ops.cutters[None]
         alone = driver.restart().run_each(submits)
         assert cutter.shared_parts == 0
         # A second time with the slots and pages dealt out differently.

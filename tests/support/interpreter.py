@@ -1,8 +1,11 @@
-"""Makes Triton's interpreter behave like the hardware in two ways that the kernels rely on."""
+"""Makes Triton's interpreter behave like the hardware in the ways that the kernels rely on."""
 
 import os
 
 import numpy as np
+import torch
+
+FP8 = torch.float8_e4m3fn
 
 
 def enable():
@@ -10,9 +13,20 @@ def enable():
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+    def widen(x):
+        return torch.tensor(x.data).view(FP8).float().numpy() if x.dtype.scalar == tl.float8e4nv else x.data
+
+    def fp_to_fp(builder, x, to, rounding, original=InterpreterBuilder.create_fp_to_fp):
+        # The interpreter's own FP8 neither saturates, nor rounds to even, nor knows NaN.
+        if to.scalar == tl.float8e4nv:
+            return TensorHandle(torch.tensor(x.data).clamp(-448, 448).to(FP8).view(torch.uint8).numpy(), to.scalar)
+        if x.dtype.scalar == tl.float8e4nv:
+            return builder.cast_impl(TensorHandle(widen(x), tl.float32), to)
+        return original(builder, x, to, rounding)
+
     def dot(_builder, a, b, accumulator, *_precision):
         # A matrix unit adds 16 terms at a time to the accumulator, in order; numpy's order depends on the shapes.
-        left, right, sums = a.data.astype(np.float64), b.data.astype(np.float64), accumulator.data
+        left, right, sums = widen(a).astype(np.float64), widen(b).astype(np.float64), accumulator.data
         for k in range(0, len(right), 16):
             sums = (sums + left[:, k : k + 16] @ right[k : k + 16]).astype(np.float32)
         return TensorHandle(sums, tl.float32)
@@ -24,3 +38,4 @@ def enable():
         return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
     InterpreterBuilder.create_dot, InterpreterBuilder.binary_op = dot, binary_op
+    InterpreterBuilder.create_fp_to_fp = fp_to_fp

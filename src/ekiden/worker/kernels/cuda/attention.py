@@ -9,9 +9,9 @@ from ekiden.worker.kernels.cuda.launch import await_previous, release_next
 
 
 @triton.jit
-def _empty(LINES: tl.constexpr, PADDED_DIM: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _empty(LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
     peak = tl.full((LINES,), NO_PEAK, tl.float32)
-    return peak, tl.zeros((LINES, 16), tl.float32), tl.zeros((LINES, PADDED_DIM), tl.float32)
+    return peak, tl.zeros((LINES, 16), tl.float32), tl.zeros((LINES, COLUMNS), tl.float32)
 
 
 @triton.jit
@@ -31,54 +31,65 @@ def _prefetch(
 @triton.jit
 def attend(
     span: tl.tensor, work: tl.tensor, segment_ends: tl.tensor, page_table: tl.tensor, layer_pages: tl.tensor,
-    qkv: tl.tensor, out: tl.tensor, parts: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr,
-    LINES: tl.constexpr, EARLY: tl.constexpr,
+    qkv: tl.tensor, out: tl.tensor, parts: tl.tensor, score_scale: tl.tensor, value_scale: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOWED: tl.constexpr, LINES: tl.constexpr,
+    COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program yields `COLUMNS` columns of its lines. The grid's second axis counts through the rest of the head."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     VALUES: tl.constexpr = KV_HEADS * PAGE * DIM  # from a key to its value
+    # Every FP8 number is a float16, and one instruction widens two.
+    OPERAND: tl.constexpr = tl.float16 if layer_pages.dtype.element_ty.is_fp8() else qkv.dtype.element_ty
     release_next(EARLY)
     line, in_tile, column = tl.arange(0, LINES), tl.arange(0, KEY_TILE), tl.arange(0, PADDED_DIM)[None, :]
-    in_head = (column < DIM) | (DIM == PADDED_DIM)
-    pieces, count = work + tl.load(span), tl.load(span + 1) * KV_HEADS
+    own_column = column if COLUMNS == PADDED_DIM else tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    in_head, own_in_head = (column < DIM) | (DIM == PADDED_DIM), (own_column < DIM) | (DIM == PADDED_DIM)
+    pieces, count, members = work + tl.load(span), tl.load(span + 1) * KV_HEADS, work + tl.load(span + 2)
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         piece, kv_head, first_position, first_tile, end_tile, end = steps.open_piece(pieces, index, KV_HEADS)
-        row, head, part, live = steps.open_lines(work, piece, kv_head, line, GROUP)
+        row, head, part, live = steps.open_lines(members, piece, kv_head, line, GROUP)
+        oldest = tl.load(piece + 7)
         table, head_pages = page_table + tl.load(piece + 3) * TABLE_WIDTH, layer_pages + kv_head * PAGE * DIM
         page, segment_end = steps.find_page(table, first_tile, in_tile, end, PAGE), tl.load(segment_ends + first_tile)
         if EARLY and index == tl.program_id(0):
-            _prefetch(head_pages, table, first_tile * KEY_TILE, end, VALUES, DIM, PADDED_DIM, PAGE, PAGE_STRIDE)
+            first = tl.maximum(first_tile * KEY_TILE, oldest)
+            _prefetch(head_pages, table, first, end, VALUES, DIM, PADDED_DIM, PAGE, PAGE_STRIDE)
             tl.extra.cuda.gdc_wait()
         query_at = qkv + ((row * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + column
-        queries = tl.load(query_at, live[:, None] & in_head, 0.0)
-        ones = tl.full((KEY_TILE, 16), 1.0, queries.dtype)
-        peak, totals, mixed = _empty(LINES, PADDED_DIM)
+        queries = tl.load(query_at, live[:, None] & in_head, 0.0).to(OPERAND)
+        ones = tl.full((KEY_TILE, 16), 1.0, OPERAND)
+        peak, totals, mixed = _empty(LINES, COLUMNS)
         merged = peak, tl.zeros((LINES,), tl.float32), mixed
         for tile in range(first_tile, end_tile):
             key = tile * KEY_TILE + in_tile
-            key_at = (head_pages + page.to(tl.int64) * PAGE_STRIDE + key % PAGE * DIM)[:, None] + column
+            key_at = (head_pages + page.to(tl.int64) * PAGE_STRIDE + key % PAGE * DIM)[:, None]
             # Carried from tile to tile, or Triton would spend half of its stages on this load.
             page = steps.find_page(table, tile + 1, in_tile, end, PAGE)
-            readable = (key < end)[:, None] & in_head
-            scores = tl.dot(queries, tl.trans(tl.load(key_at, readable, 0.0)), input_precision="ieee")
-            values = tl.load(key_at + VALUES, readable, 0.0)
+            readable = ((key < end) & (key >= oldest) if WINDOWED else key < end)[:, None]
+            keys = tl.load(key_at + column, readable & in_head, 0.0).to(OPERAND)
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            values = tl.load(key_at + own_column + VALUES, readable & own_in_head, 0.0).to(OPERAND)
             if tile >= first_position // KEY_TILE:
                 scores = tl.where(key[None, :] <= (first_position + line // GROUP)[:, None], scores, -float("inf"))
-            peak, keep, weights = steps.weigh(peak, scores, DIM)
-            totals = tl.dot(weights.to(ones.dtype), ones, totals * keep[:, None], input_precision="ieee")
-            mixed = tl.dot(weights.to(ones.dtype), values, mixed * keep[:, None], input_precision="ieee")
+            if WINDOWED and tile * KEY_TILE < oldest + LINES // GROUP:
+                scores = tl.where(key[None, :] >= (oldest + line // GROUP)[:, None], scores, -float("inf"))
+            peak, keep, weights = steps.weigh(peak, scores, score_scale)
+            totals = tl.dot(weights.to(OPERAND), ones, totals * keep[:, None], input_precision="ieee")
+            mixed = tl.dot(weights.to(OPERAND), values, mixed * keep[:, None], input_precision="ieee")
             if tile + 1 == tl.minimum(segment_end, end_tile):
                 segment_end = tl.load(segment_ends + tile + 1)
                 merged = steps.merge(*merged, peak, tl.max(totals, 1), mixed)
-                peak, totals, mixed = _empty(LINES, PADDED_DIM)
-        steps.close_piece(piece, (row, head, part, live), column, *merged, out, parts, HEADS, DIM)
+                peak, totals, mixed = _empty(LINES, COLUMNS)
+        lines = row, head, part, live
+        steps.close_piece(piece, lines, own_column, *merged, out, parts, value_scale, HEADS, DIM, PADDED_DIM)
     await_previous(EARLY, False)
 
 
 @triton.jit
 def join(
-    span: tl.tensor, work: tl.tensor, parts: tl.tensor, out: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr, LINES: tl.constexpr, EARLY: tl.constexpr,
+    span: tl.tensor, work: tl.tensor, parts: tl.tensor, out: tl.tensor, value_scale: tl.tensor, HEADS: tl.constexpr,
+    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, LINES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge the parts of the rows that were split, `LINES` heads to a program."""
     AT_ONCE: tl.constexpr = 8  # loads in flight; merging an absent part changes no bit
@@ -98,5 +109,5 @@ def join(
                 other = tl.load(at + PADDED_DIM, there, NO_PEAK), tl.load(at + PADDED_DIM + 1, there, 0.0)
                 other_mixed = tl.load(at[:, None] + column, there[:, None], 0.0)
                 peak, total, mixed = steps.merge(peak, total, mixed, *other, other_mixed)
-        steps.store_result(out, row * HEADS + head, column, live, total, mixed, DIM)
+        steps.store_result(out, row * HEADS + head, column, live, total, mixed, value_scale, DIM)
     await_previous(EARLY, False)

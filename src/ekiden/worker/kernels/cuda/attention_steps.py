@@ -2,6 +2,7 @@
 
 Keys are taken a tile at a time, and tiles are grouped in segments at fixed absolute positions. Each segment is
 reduced from scratch and the segments are merged in order, whether one program does them all or each has its own.
+Keys outside a line's window weigh nothing, and a tile or a segment of only such keys changes no bit.
 A line is one query head of one token. The lines of a piece of work share a KV head, which is read once for them all.
 """
 
@@ -9,7 +10,8 @@ import triton
 import triton.language as tl
 
 KEY_TILE = tl.constexpr(64)
-# A piece is these words: first row, tokens, first position, slot, first tile, end tile, where its members are, unused.
+# A piece is these words: first row, tokens, first position, slot, first tile, end tile, where its members are, and the
+# start of its first token's window, which may be negative.
 # With no members (-1) it yields the results of consecutive rows. Otherwise it yields a part of each member.
 PIECE_WORDS = tl.constexpr(8)
 # A member is a row and a part.
@@ -33,12 +35,12 @@ def open_piece(pieces: tl.tensor, index: tl.tensor, KV_HEADS: tl.constexpr) -> t
 
 @triton.jit
 def open_lines(
-    work: tl.tensor, piece: tl.tensor, kv_head: tl.tensor, line: tl.tensor, GROUP: tl.constexpr
+    all_members: tl.tensor, piece: tl.tensor, kv_head: tl.tensor, line: tl.tensor, GROUP: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Each line's row, head and part (if the piece has members), and whether it is in use."""
     token, members = line // GROUP, tl.load(piece + 6)
     live = token < tl.load(piece + 1)
-    member, listed = work + members + token * MEMBER_WORDS, live & (members >= 0)
+    member, listed = all_members + members + token * MEMBER_WORDS, live & (members >= 0)
     row = tl.where(members >= 0, tl.load(member, listed, 0), tl.load(piece) + token)
     return row.to(tl.int64), kv_head * GROUP + line % GROUP, tl.load(member + 1, listed, 0), live
 
@@ -51,14 +53,13 @@ def find_page(table: tl.tensor, tile: tl.tensor, in_tile: tl.tensor, end: tl.ten
 
 
 @triton.jit
-def weigh(peak: tl.tensor, scores: tl.tensor, DIM: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The new peak, the factor for what was summed under the old one, and the tile's weights.
+def weigh(peak: tl.tensor, scores: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The new peak, the factor for what was summed under the old one, and the tile's weights, all to base 2.
 
     Callers total the weights in the matrix unit: the order of `tl.sum` would depend on the tile's shape.
     """
-    SCALE: tl.constexpr = 1.4426950408889634 / DIM**0.5  # to base 2
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-    return new_peak, tl.exp2(peak - new_peak), tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    return new_peak, tl.exp2(peak - new_peak), tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
 
 
 @triton.jit
@@ -74,21 +75,21 @@ def merge(
 @triton.jit
 def store_result(
     out: tl.tensor, line: tl.tensor, column: tl.tensor, live: tl.tensor, total: tl.tensor, mixed: tl.tensor,
-    DIM: tl.constexpr,
+    value_scale: tl.tensor, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    result = (mixed * (1 / total)[:, None]).to(out.dtype.element_ty)
+    result = (mixed * (value_scale / total)[:, None]).to(out.dtype.element_ty)
     tl.store(out + (line * DIM)[:, None] + column, result, live[:, None] & (column < DIM))
 
 
 @triton.jit
 def close_piece(
     piece: tl.tensor, lines: tl.tensor, column: tl.tensor, peak: tl.tensor, total: tl.tensor, mixed: tl.tensor,
-    out: tl.tensor, parts: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
+    out: tl.tensor, parts: tl.tensor, value_scale: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    PADDED_DIM: tl.constexpr = mixed.shape[1]
     row, head, part, live = lines
     if tl.load(piece + 6) < 0:
-        store_result(out, row * HEADS + head, column, live, total, mixed, DIM)
+        store_result(out, row * HEADS + head, column, live, total, mixed, value_scale, DIM)
     else:
         at = parts + (part * HEADS + head) * (PADDED_DIM + PART_EXTRA)
         tl.store(at[:, None] + column, mixed, live[:, None])

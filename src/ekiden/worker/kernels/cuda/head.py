@@ -40,6 +40,9 @@ class Head:
         self._multiply(count, hidden, head)()
         return self._logits[:count]
 
+    def mask(self, logits: Tensor, rows: Ints, allowed: Ints) -> None:
+        self._masking(logits, upload(rows, self._device), upload(allowed, self._device))()
+
     def sample(self, logits: Tensor, draws: NDArray[np.void], slots: Ints, last_tokens: Tensor) -> Tensor:
         words = upload(np.column_stack([draws.view(np.int32).reshape(len(draws), -1), slots]), self._device)
         tokens = words.new_empty(len(draws))
@@ -58,6 +61,7 @@ class Head:
         tokens, rows, ids = (last_tokens.new_zeros(1, 1) for _ in range(3))
         return [
             *(self._multiply(min(size, len(self._picked)), self._picked, head) for size in self._sizes),
+            self._masking(logits, rows, words[None]),
             *self._sampling(logits, words, tokens, last_tokens),
             self._scoring(logits, tokens, rows, Scores(logits.new_zeros(1, 1), ids)),
         ]
@@ -72,6 +76,10 @@ class Head:
     def _whole_row(self, logits: Tensor) -> dict[str, int]:
         padded = triton.next_power_of_2(self._stretches)
         return {**self._shape(logits), "PADDED_STRETCHES": padded, "num_warps": 16}
+
+    def _masking(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> Launch:
+        grid, bits = (len(rows), self._stretches), (allowed.contiguous(), allowed.shape[1])
+        return Launch(self._gpu, sampling.mask, grid, logits, rows, *bits, **self._shape(logits), num_warps=8)
 
     def _sampling(self, logits: Tensor, words: Tensor, tokens: Tensor, last_tokens: Tensor) -> list[Launch]:
         inputs, count = (logits, words, self._summaries), len(tokens)

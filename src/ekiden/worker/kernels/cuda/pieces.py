@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ekiden.core.layout import Window
 from ekiden.worker.kernels.cuda.attention_steps import JOIN_WORDS, KEY_TILE, MEMBER_WORDS, PIECE_WORDS
 from ekiden.worker.kernels.ops import Batch, Ints, Setup
 
 Array = NDArray[Any]
 
-_ROW, _TOKENS, _POSITION, _SLOT, _FIRST_TILE, _END_TILE, _MEMBERS = range(7)
+_ROW, _TOKENS, _POSITION, _SLOT, _FIRST_TILE, _END_TILE, _MEMBERS, _OLDEST = range(8)
 _NOTHING = np.zeros((0, 1), np.int32)
 # Bounds the memory for parts. Rows that would need more are left whole.
 _MAX_PARTS, _PARTS_PER_SEQUENCE = 16384, 64
@@ -37,23 +38,25 @@ class Work(NamedTuple):
     joins: Ints
 
 
-def segment_bounds(positions: int) -> Ints:
+def segment_bounds(positions: int, window: Window) -> Ints:
     """Each segment's first tile, then an end past the last position. These bounds are part of what fixes the bits.
 
     Early segments are short, so that a short history can still occupy many processors; later ones are long, so that
-    a prompt spends little time merging.
+    a prompt spends little time merging. They stop growing where a window is full.
     """
-    bounds = [0]
+    bounds, last_growing = [0], ((window or positions) - 1) // KEY_TILE.value
     while bounds[-1] * KEY_TILE.value < positions:
-        octave = 1 << bounds[-1].bit_length()
+        octave = 1 << min(bounds[-1], last_growing).bit_length()
         bounds.append(bounds[-1] + min(max(octave // 8, 2), 32))
     return np.array(bounds, np.int32)
 
 
 class Cutter:
-    def __init__(self, setup: Setup, narrow: Width, wide: Width) -> None:
-        self.bounds = segment_bounds(setup.max_positions)
-        self.narrow, self.wide = narrow, wide
+    """For all the layers that have one window."""
+
+    def __init__(self, setup: Setup, window: Window, narrow: Width, wide: Width) -> None:
+        self.bounds = segment_bounds(setup.max_positions, window)
+        self.window, self.narrow, self.wide = window, narrow, wide
         self.max_parts = min(_MAX_PARTS, _PARTS_PER_SEQUENCE * setup.max_sequences)
         self.shared_parts = 0  # that were read together with another sequence's, and so cost no read
         # A page stands for all the tokens up to its end, so sequences share a segment if they share its last page.
@@ -61,6 +64,7 @@ class Cutter:
         self._last_pages = np.full((setup.max_sequences, len(self._last_blocks)), -1, np.int32)
 
     def note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
+        """Those of any one group will do: sequences that share its page have equal keys and values in the others."""
         segments = self._last_blocks.searchsorted(blocks)
         last = self._last_blocks[segments] == blocks
         self._last_pages[slots[last], segments[last]] = pages[last]
@@ -69,10 +73,11 @@ class Cutter:
         return int(rows * (PIECE_WORDS + JOIN_WORDS).value + self.max_parts * (PIECE_WORDS + MEMBER_WORDS).value)
 
     def cut(self, batch: Batch) -> Work:
-        pieces, members, joins = _whole_histories(batch, self.wide.tokens), _NOTHING, _NOTHING
-        split = self._too_long(pieces) | self._worth_sharing(pieces)
+        pieces, members, joins = _whole_histories(batch, self.wide.tokens, self.window), _NOTHING, _NOTHING
+        tiles = pieces[:, _END_TILE] - pieces[:, _FIRST_TILE]
+        split = self._too_long(pieces, tiles) | self._worth_sharing(pieces, tiles)
         if split.any():
-            first_segments, counts = self._parts_of(pieces[:, _END_TILE])
+            first_segments, counts = self._parts_of(pieces, tiles)
             split &= (counts * pieces[:, _TOKENS] * split).cumsum() <= self.max_parts
             parts, members, joins = self._split(pieces[split], first_segments[split], counts[split])
             pieces = np.concatenate([pieces[~split], parts])
@@ -81,19 +86,21 @@ class Cutter:
         is_wide = pieces[:, _TOKENS] > self.narrow.tokens
         return Work(members, pieces[is_wide], pieces[~is_wide], joins)
 
-    def _too_long(self, pieces: Ints) -> Array:
+    def _too_long(self, pieces: Ints, tiles: Array) -> Array:
         """The histories that would keep the other processors waiting."""
-        tiles, is_wide = pieces[:, _END_TILE], pieces[:, _TOKENS] > self.narrow.tokens
+        is_wide = pieces[:, _TOKENS] > self.narrow.tokens
         wide_tiles = int(tiles @ is_wide)
         wide_limit = max(2 * wide_tiles // self.wide.parallel, self.wide.short)
         narrow_limit = max(2 * (int(tiles.sum()) - wide_tiles) // self.narrow.parallel, self.narrow.short)
         return tiles > np.where(is_wide, wide_limit, narrow_limit)
 
-    def _worth_sharing(self, pieces: Ints) -> Array:
+    def _worth_sharing(self, pieces: Ints, tiles: Array) -> Array:
         """The single tokens that have a quarter of their history or more in common with another."""
         worth = np.zeros(len(pieces), bool)
         if len(pieces) > 1:
-            segments = self.bounds.searchsorted(np.maximum(pieces[:, _END_TILE] // 4, _LEAST_SHARED_TILES)) - 1
+            segments = (
+                self.bounds.searchsorted(pieces[:, _FIRST_TILE] + np.maximum(tiles // 4, _LEAST_SHARED_TILES)) - 1
+            )
             pages = self._shareable_pages(pieces, np.minimum(segments, len(self.bounds) - 2))
             known = pages >= 0
             _, group, sizes = np.unique(pages[known], return_inverse=True, return_counts=True)
@@ -105,14 +112,14 @@ class Cutter:
         before = self.bounds[segments + 1] * KEY_TILE.value <= pieces[:, _POSITION]
         return np.where(before & (pieces[:, _TOKENS] == 1), self._last_pages[pieces[:, _SLOT], segments], -1)
 
-    def _parts_of(self, tiles: Array) -> tuple[Array, Array]:
+    def _parts_of(self, pieces: Ints, tiles: Array) -> tuple[Array, Array]:
         """The segment that ends the first part of each history, and its number of parts.
 
         Merging starts from nothing, so the first part alone may hold several segments: up to an eighth of the history.
         """
         leads = _LEAD_TILES[_LEAD_TILES[1:].searchsorted(tiles // 8, "right")]
-        first_segments = self.bounds.searchsorted(leads) - 1
-        return first_segments, self.bounds.searchsorted(tiles) - first_segments
+        first_segments = self.bounds.searchsorted(pieces[:, _FIRST_TILE] + leads - 1) - 1
+        return first_segments, self.bounds.searchsorted(pieces[:, _END_TILE]) - first_segments
 
     def _split(self, whole: Ints, first_segments: Array, counts: Array) -> tuple[Ints, Ints, Ints]:
         """A piece for each part of these histories, with the members and the joins."""
@@ -124,10 +131,14 @@ class Cutter:
 
         owners, places = np.arange(len(whole)).repeat(counts), _ranges(counts)
         pieces, segments = whole[owners], first_segments[owners] + places
-        pieces[:, _FIRST_TILE] = self.bounds[segments] * (places > 0)
+        pieces[:, _FIRST_TILE] = np.where(places > 0, self.bounds[segments], pieces[:, _FIRST_TILE])
         pieces[:, _END_TILE] = np.minimum(pieces[:, _END_TILE], self.bounds[segments + 1])
         # Parts with equal labels read the same keys, unless the label is negative.
         labels = 2 * self._shareable_pages(pieces, segments) + (places > 0)
+        if self.window:
+            # A part in which a window starts is its token's alone. The rest need no mask, whoever joins them.
+            labels[pieces[:, _OLDEST] >= np.maximum(pieces[:, _FIRST_TILE] * KEY_TILE.value, 1)] = -1
+            pieces[labels >= 0, _OLDEST] = -self.wide.tokens
         order = labels.argsort(kind="stable")
         owners, places, labels, pieces = owners[order], places[order], labels[order], pieces[order]
         sizes = pieces[:, _TOKENS]
@@ -151,7 +162,7 @@ def _ranges(counts: Array) -> Array:
     return joined
 
 
-def _whole_histories(batch: Batch, size: int) -> Ints:
+def _whole_histories(batch: Batch, size: int, window: Window) -> Ints:
     """A piece for each run of up to `size` tokens of a sequence."""
     first_rows, counts = batch.starts[:-1], batch.starts[1:] - batch.starts[:-1]
     if counts.max(initial=0) > size:
@@ -163,4 +174,7 @@ def _whole_histories(batch: Batch, size: int) -> Ints:
     pieces[:, _ROW], pieces[:, _TOKENS], pieces[:, _POSITION] = first_rows, counts, positions
     pieces[:, _SLOT], pieces[:, _MEMBERS] = batch.slots[first_rows], -1
     pieces[:, _END_TILE] = (positions + counts + (KEY_TILE.value - 1)) // KEY_TILE.value
+    if window:
+        pieces[:, _OLDEST] = positions + 1 - window
+        pieces[:, _FIRST_TILE] = np.maximum(pieces[:, _OLDEST], 0) // KEY_TILE.value
     return pieces

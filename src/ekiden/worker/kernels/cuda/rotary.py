@@ -11,13 +11,13 @@ def look_up(
     tables: tl.tensor, row: tl.tensor, live: tl.tensor, pair: tl.tensor, DIM: tl.constexpr, PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Where the row's first key goes, and its cosines and sines. None of that depends on the kernel before."""
-    positions, slots, page_table, layer_pages, rotations = tables
+    """Where the row's first key goes, its cosines and sines, and the cache's scales. None needs the kernel before."""
+    positions, slots, page_table, layer_pages, rotations, key_scale, value_scale = tables
     position, slot = tl.load(positions + row, live, 0), tl.load(slots + row, live, 0)
     page = tl.load(page_table + slot * TABLE_WIDTH + position // PAGE).to(tl.int64)
     cos_at, inside = rotations + position * DIM + pair, pair < DIM // 2
     cos, sin = tl.load(cos_at, inside), tl.load(cos_at + DIM // 2, inside)
-    return layer_pages + page * PAGE_STRIDE + position % PAGE * DIM + pair, cos, sin
+    return layer_pages + page * PAGE_STRIDE + position % PAGE * DIM + pair, cos, sin, key_scale, value_scale
 
 
 @triton.jit
@@ -26,13 +26,17 @@ def rotate_and_store(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`low` and `high` are the halves of a head. Heads count through the queries, then the keys, then the values."""
-    first_key, cos, sin = found
+    first_key, cos, sin, key_scale, value_scale = found
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     new_low = tl.where(is_value, low, low * cos - high * sin).to(query_at.dtype.element_ty)
     new_high = tl.where(is_value, high, high * cos + low * sin).to(query_at.dtype.element_ty)
     cached_at = first_key + (head - HEADS) * PAGE * DIM
     tl.store(query_at, new_low, inside & is_query)
     tl.store(query_at + DIM // 2, new_high, inside & is_query)
+    if first_key.dtype.element_ty.is_fp8():
+        scale = tl.where(is_value, value_scale, key_scale)
+        new_low = (new_low.to(tl.float32) / scale).to(first_key.dtype.element_ty)
+        new_high = (new_high.to(tl.float32) / scale).to(first_key.dtype.element_ty)
     tl.store(cached_at, new_low, inside & ~is_query)
     tl.store(cached_at + DIM // 2, new_high, inside & ~is_query)
 

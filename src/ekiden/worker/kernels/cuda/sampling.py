@@ -56,6 +56,19 @@ def _load(row: tl.tensor, first: tl.tensor, VOCAB: tl.constexpr, LANES: tl.const
     return tl.load(row + token, token < VOCAB, -INF), token
 
 
+@triton.jit(do_not_specialize=["words"])
+def mask(
+    logits: tl.tensor, rows: tl.tensor, allowed: tl.tensor, words: tl.tensor, VOCAB: tl.constexpr, STRIDE: tl.constexpr,
+    LANES: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rule out the tokens of one stretch of a row whose bits are not set. A row of `allowed` is `words` long."""
+    index, token = tl.program_id(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    await_inputs(EARLY)
+    word = tl.load(allowed + index * words + token // 32, token // 32 < words, 0)
+    ruled_out = (token < VOCAB) & ((word >> token % 32) & 1 == 0)
+    tl.store(logits + tl.load(rows + index).to(tl.int64) * STRIDE + token, -INF, ruled_out)
+
+
 @triton.jit
 def scan(
     logits: tl.tensor, draws: tl.tensor, summaries: tl.tensor, VOCAB: tl.constexpr, STRIDE: tl.constexpr,

@@ -2,12 +2,14 @@
 
 from enum import IntEnum
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ekiden.worker.kernels.cuda.pieces import Cutter
-from ekiden.worker.kernels.ops import Batch, Setup
+from ekiden.worker.kernels.ops import Batch, Ints, Setup
 
 
 class Needs(IntEnum):
@@ -27,27 +29,42 @@ def bucket_sizes(max_rows: int) -> list[int]:
     return sizes
 
 
+class Spans(NamedTuple):
+    """For each array of a `Work`: where it starts in `StepInputs.work`, its length, and where the members start."""
+
+    wide: Tensor
+    narrow: Tensor
+    joins: Tensor
+
+
 class StepInputs:
     """For the steps of up to `size` rows. One copy fills it."""
 
-    def __init__(self, setup: Setup, cutter: Cutter, size: int) -> None:
-        self.size, self._cutter = size, cutter
+    def __init__(self, setup: Setup, cutters: list[Cutter], size: int) -> None:
+        self.size, self._cutters = size, cutters
         # Every field starts at a multiple of 16 bytes, or Triton would compile a variant for it.
-        self._starts = [0, *accumulate([4] * 4 + [-(-size // 4) * 4] * 3)]
-        self._words = torch.zeros(self._starts[-1] + cutter.most_words(size), dtype=torch.int32, device=setup.device)
+        self._starts = [0, *accumulate([4] * (1 + 3 * len(cutters)) + [-(-size // 4) * 4] * 3)]
+        words = self._starts[-1] + sum(cutter.most_words(size) for cutter in cutters)
+        self._words = torch.zeros(words, dtype=torch.int32, device=setup.device)
         fields = [self._words[start:] for start in self._starts]
-        # A span is where an array starts in `work`, and its length.
-        self.rows, self.wide_span, self.narrow_span, self.join_span = fields[:4]
-        self.tokens, self.positions, self.slots, self.work = fields[4:]
+        self.rows, *spans, self.tokens, self.positions, self.slots, self.work = fields
+        self.spans = {cutter.window: Spans(*spans[3 * index : 3 * index + 3]) for index, cutter in enumerate(cutters)}
 
     def fill(self, batch: Batch) -> Needs:
-        work = self._cutter.cut(batch)
-        ends = list(accumulate(array.size for array in work))
-        staged = torch.empty(self._starts[-1] + ends[-1], dtype=torch.int32, pin_memory=self._words.is_cuda)
+        header, arrays, end, needs = [len(batch.tokens), 0, 0, 0], list[Ints](), 0, Needs.NARROW
+        for cutter in self._cutters:
+            work = cutter.cut(batch)
+            members, end = end, end + work.members.size
+            for array in work[1:]:
+                header += end, len(array), members, 0
+                end += array.size
+            arrays += work
+            needs = max(needs, Needs.WIDE if len(work.wide) else Needs.JOIN if len(work.joins) else Needs.NARROW)
+        staged = torch.empty(self._starts[-1] + end, dtype=torch.int32, pin_memory=self._words.is_cuda)
         words = staged.numpy()
-        words[0], words[4:16:4], words[5:16:4] = len(batch.tokens), ends[:-1], [len(array) for array in work[1:]]
-        for start, values in zip(self._starts[4:-1], (batch.tokens, batch.positions, batch.slots), strict=True):
+        words[: len(header)] = header
+        for start, values in zip(self._starts[-4:-1], (batch.tokens, batch.positions, batch.slots), strict=True):
             words[start : start + len(values)] = values
-        np.concatenate(work, axis=None, out=words[self._starts[-1] :])
+        np.concatenate(arrays, axis=None, out=words[self._starts[-1] :])
         self._words[: len(words)].copy_(staged, non_blocking=True)
-        return Needs.WIDE if len(work.wide) else Needs.JOIN if len(work.joins) else Needs.NARROW
+        return needs

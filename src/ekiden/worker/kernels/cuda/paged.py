@@ -1,0 +1,102 @@
+"""The ops that write and read pages, as launches of the step that is being recorded."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from ekiden.worker.kernels.cuda import attention, rotary
+from ekiden.worker.kernels.cuda.attention_steps import PART_EXTRA
+from ekiden.worker.kernels.cuda.attention_tiles import attention_tiles
+from ekiden.worker.kernels.cuda.dense import DenseOps
+from ekiden.worker.kernels.cuda.matmul import absorb_rope_write
+from ekiden.worker.kernels.cuda.pieces import Cutter, Width
+from ekiden.worker.kernels.cuda.step import Needs
+from ekiden.worker.kernels.ops import CachedLayer, Ints, QkNorm, Setup
+from ekiden.worker.kernels.transfer import upload
+
+JOINED_HEADS = 4
+
+
+class PagedOps(DenseOps):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        spec = setup.spec
+        self._padded_dim, group = triton.next_power_of_2(spec.head_dim), spec.heads // spec.kv_heads
+        narrow, wide = attention_tiles(self._gpu, group, self._padded_dim, setup.dtype, setup.fp8_cache)
+        self._tiles = {Needs.NARROW: narrow, Needs.WIDE: wide}
+        parallel = max(self._gpu.processors // spec.kv_heads, 1)
+        widths = [
+            Width(tile.lines // group, tile.side_by_side * parallel, short) for tile, short in ((narrow, 4), (wide, 8))
+        ]
+        self._windows = setup.layout.windows
+        self.cutters = {window: Cutter(setup, window, *widths) for window in dict.fromkeys(self._windows)}
+        self._segment_ends = {
+            window: upload(np.append(cutter.bounds[1:].repeat(np.diff(cutter.bounds)), cutter.bounds[-1]), setup.device)
+            for window, cutter in self.cutters.items()
+        }
+        parts = max(cutter.max_parts for cutter in self.cutters.values())
+        self._parts = torch.empty(parts, spec.heads, self._padded_dim + PART_EXTRA.value, device=setup.device)
+
+    def note_pages(self, groups: Ints, slots: Ints, blocks: Ints, pages: Ints) -> None:
+        for window, cutter in self.cutters.items():
+            own = groups == self._windows.index(window) if len(self._windows) > 1 else slice(None)
+            cutter.note_pages(slots[own], blocks[own], pages[own])
+
+    def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: CachedLayer) -> None:
+        step, spec, head_tile = self._step, self.setup.spec, 16
+        tables = (step.positions, step.slots, *self._pages(layer), rotations, *self._scales(layer))
+        # A norm's sum must be taken by one kernel in every bucket.
+        if norm or not absorb_rope_write(self._launches[-1][1], qkv, tables, spec.head_dim, **self._paging()):
+            self._add(
+                rotary.rope_write, (step.size, triton.cdiv(spec.qkv_size, spec.head_dim * head_tile)),
+                step.rows, tables, qkv, *(norm or (None, None)), spec.norm_eps,
+                HEAD_TILE=head_tile, **self._dims(), **self._paging(),
+            )  # fmt: skip
+
+    def attention(self, qkv: Tensor, layer: CachedLayer, out: Tensor) -> None:
+        step, spec, cutter = self._step, self.setup.spec, self.cutters[layer.window]
+        spans, sequences = step.spans[layer.window], min(step.size, self.setup.max_sequences)
+        if min(step.size, cutter.wide.tokens) > cutter.narrow.tokens:
+            pieces = max(cutter.wide.parallel, 2 * step.size // cutter.wide.tokens)
+            self._attend(Needs.WIDE, pieces, spans.wide, qkv, layer, out)
+        self._attend(Needs.NARROW, max(cutter.narrow.parallel, sequences), spans.narrow, qkv, layer, out)
+        # Without a register count to aim for, the assembler would wait for each of the join's loads in turn.
+        self._add(
+            attention.join, (triton.cdiv(spec.heads, JOINED_HEADS), min(step.size, self._gpu.processors)),
+            spans.joins, step.work, self._parts, out, self._scales(layer)[1], level=Needs.JOIN,
+            HEADS=spec.heads, LINES=JOINED_HEADS, maxnreg=128, **self._dims(),
+        )  # fmt: skip
+
+    def _attend(self, level: Needs, pieces: int, span: Tensor, qkv: Tensor, layer: CachedLayer, out: Tensor) -> None:
+        """Programs loop over their work, so the grid need not cover more than the usual number of `pieces`."""
+        spec, tile, (key_scale, value_scale) = self.setup.spec, self._tiles[level], self._scales(layer)
+        self._add(
+            attention.attend, (pieces * spec.kv_heads, triton.cdiv(spec.head_dim, tile.columns)),
+            span, self._step.work, self._segment_ends[layer.window], *self._pages(layer), qkv, out, self._parts,
+            math.log2(math.e) * spec.attention_scale * key_scale, value_scale, level=level,
+            WINDOWED=layer.window is not None, LINES=tile.lines, COLUMNS=tile.columns,
+            num_warps=tile.warps, num_stages=tile.stages, **self._dims(), **self._paging(),
+        )  # fmt: skip
+
+    def _pages(self, layer: CachedLayer) -> tuple[Tensor, Tensor]:
+        """The layer's page table, and its part of the first page."""
+        return self._cache.page_table[layer.group], self._cache.arena[0, layer.in_page]
+
+    def _scales(self, layer: CachedLayer) -> tuple[float, float]:
+        return (float(layer.key_scale), float(layer.value_scale)) if self.setup.fp8_cache else (1.0, 1.0)
+
+    def _dims(self) -> dict[str, Any]:
+        return {"DIM": self.setup.spec.head_dim, "PADDED_DIM": self._padded_dim}
+
+    def _paging(self) -> dict[str, Any]:
+        return {
+            "HEADS": self.setup.spec.heads,
+            "KV_HEADS": self.setup.spec.kv_heads,
+            "PAGE": self.setup.tokens_per_block,
+            "PAGE_STRIDE": self._cache.arena.stride(0),
+            "TABLE_WIDTH": self._cache.page_table.stride(1),
+        }
