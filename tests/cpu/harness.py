@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from ekiden.core.spec import parse_spec
 from ekiden.worker.kernels import open_backend
@@ -26,13 +27,22 @@ CPU = torch.device("cpu")
 
 
 class Model:
-    def __init__(self, backend, dtype, threads=2, block=32, config=CONFIG, slots=4, positions=512):
-        spec = parse_spec(config)
-        self.ops = open_backend(backend, Setup(spec, dtype, CPU, threads, block, slots * positions, slots, positions))
+    """`changes` are fields of the spec, and `cached` of every layer's `CachedLayer`."""
+
+    def __init__(
+        self, backend, dtype, threads=2, block=32, config=CONFIG, slots=4, positions=512, cached=None, **changes
+    ):
+        """`backend` is a name, or a model to run beside."""
+        spec = replace(parse_spec(config), **changes)
+        setup = Setup(spec, dtype, CPU, threads, block, slots * positions, slots, positions, spec.fp8_cache)
+        self.ops = open_backend(backend, setup) if isinstance(backend, str) else backend.ops.beside(setup)
         self.decoder = Decoder(self.ops, load_weights(RandomWeights(dtype, CPU), self.ops, lambda *_: None))
-        setup, groups = self.ops.setup, len(self.ops.setup.layout.windows)
+        for layer in self.decoder.weights.layers:
+            layer.cached = layer.cached._replace(**cached or {})
+        groups, (layers, *rest) = len(setup.layout.windows), setup.page_shape
         pages = groups * slots * positions // block
-        arena = torch.full((pages, *setup.page_shape), torch.nan, dtype=setup.cache_dtype)
+        # With a gap after each page.
+        arena = torch.full((pages, layers + 1, *rest), torch.nan, dtype=setup.cache_dtype)[:, :layers]
         table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).int().view(groups, slots, -1)
         self.cache = Cache(arena, table, torch.zeros(slots, dtype=torch.int32))
         self.ops.record(self.decoder.forward, self.cache, self.decoder.weights.head)
@@ -50,12 +60,24 @@ class Model:
             pieces = [(slot, start, prompt[start : start + chunk]) for slot, prompt in enumerate(prompts)]
             pieces = [piece for piece in pieces if piece[2]]
             batch = make_batch(pieces)
-            self.ops.replay(batch)
+            self._replay_without_old_pages(batch, start)
             last = self.ops.logits(self.decoder.hidden, batch.starts[1:] - 1)
             for index, (slot, _, _) in enumerate(pieces):
                 hidden[slot].append(self.decoder.hidden[batch.starts[index] : batch.starts[index + 1]].clone())
                 logits[slot] = last[index].clone()
         return torch.cat([part for parts in hidden for part in parts]), torch.stack(logits)
+
+    def _replay_without_old_pages(self, batch, start):
+        """Blocks wholly before a window get NaN for contents and, meanwhile, an entry that leads nowhere."""
+        (arena, table, _), setup = self.cache, self.ops.setup
+        entries = table.clone()
+        for group, window in enumerate(setup.layout.windows):
+            if window and start >= window:
+                old = table[group, :, : (start + 1 - window) // setup.tokens_per_block]
+                arena.view(torch.uint8)[old] = 0xFF
+                old.fill_(2**30)
+        self.ops.replay(batch)
+        table.copy_(entries)
 
 
 def make_batch(pieces):

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from ekiden.worker.kernels.ops import DRAW
+from tests.cpu import test_quantized
 from tests.cpu.harness import CONFIG, Model, make_batch, random_prompts
 
 AVX2 = ("haswell", "+avx,+avx2,+fma,+f16c")
@@ -70,3 +71,7 @@ if __name__ == "__main__":
     check_decoder(chosen)
     if chosen.itemsize == 2:
         check_rounding(chosen)
+    if chosen == torch.float32:
+        test_quantized.test_an_int8_product_is_that_of_inputs_rounded_by_group(200, gated=True)
+    if chosen == torch.float16:
+        test_quantized.test_the_fp8_cache_rounds_and_widens_every_value(chosen)

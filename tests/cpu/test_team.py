@@ -73,6 +73,18 @@ def test_a_step_does_not_wait_for_absent_threads():
         assert torch.equal(model.run(PROMPTS, 512)[1], expected)
 
 
+def test_a_second_model_takes_turns_on_the_same_threads():
+    before, shape = team_threads(), {"hidden_size": 40, "heads": 2, "layers": 1, "windows": (None,)}
+    with Model("cpu", torch.bfloat16, **shape) as alone:
+        expected = alone.run(PROMPTS, 100)[1]
+    with Model("cpu", torch.bfloat16, threads=3) as model:
+        first, second = model.run(PROMPTS, 100)[1], Model(model, torch.bfloat16, **shape)
+        assert len(team_threads()) == len(before) + 2
+        assert torch.equal(second.run(PROMPTS, 100)[1], expected)
+        assert torch.equal(model.run(PROMPTS, 100)[1], first)
+    assert team_threads() == before
+
+
 def test_importing_starts_no_thread():
     script = "import threading, ekiden.worker.kernels.cpu.backend; assert threading.active_count() == 1"
     subprocess.run([sys.executable, "-c", script], check=True)

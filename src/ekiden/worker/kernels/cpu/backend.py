@@ -1,6 +1,8 @@
 """The ops as entries of a program, which a team of threads runs in one call that holds no GIL."""
 
 from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ekiden.worker.kernels.cpu import program
-from ekiden.worker.kernels.cpu.library import load_library
+from ekiden.worker.kernels.cpu.library import kernel_address
 from ekiden.worker.kernels.cpu.packing import HugePages, Packed, pack
-from ekiden.worker.kernels.cpu.program import encode
+from ekiden.worker.kernels.cpu.program import GROUP, GROUP_BYTES, Entry
 from ekiden.worker.kernels.cpu.team import Program, Team
 from ekiden.worker.kernels.ops import DRAW, Backend, Batch, Cache, CachedLayer, Ints, QkNorm, Scales, Scores, Setup
 
@@ -21,16 +23,31 @@ _BLOCK_BYTES = 384 << 10
 _MIN_BLOCK_ROWS = 64
 # About how many query heads, over all rows of a span, share one reading of the keys and values.
 _SPAN_LINES = 96
+_ACTIVATIONS = {"silu": program.SILU, "gelu_tanh": program.GELU_TANH}
+
+
+class _Sorting(NamedTuple):
+    """The addresses of what `program.Sort` leaves for the experts' matmuls."""
+
+    blocks: int
+    place_count: int
+    block_count: int
+
+
+_UNSORTED = _Sorting(0, 0, 0)
 
 
 class CpuBackend(Backend[Packed]):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, team: Team | None = None) -> None:
         super().__init__(setup)
-        spec = setup.spec
+        spec, threads = setup.spec, setup.threads
+        self._dtype, self._cache_dtype = _name(setup.dtype), _name(setup.cache_dtype)
         self._memory = HugePages()
+        # Room that all layers share, by its purpose and shape.
+        self._scratch = cache(partial(_reserve, self._memory))
         # Programs hold bare addresses, so whatever they point to is kept here.
-        self._kept: list[Tensor | Packed] = []
-        self._recorded: list[tuple[program.Op, int, int]] = []  # with its rows in a block and its parts
+        self._kept: list[Tensor] = []
+        self._recorded: list[Entry] = []
 
         capacity = max(setup.max_rows, setup.max_sequences, self.max_logit_rows) + 1
         self._tokens, self._positions, self._slots, self._spans, self._chosen = np.empty((5, capacity), np.int32)
@@ -40,15 +57,19 @@ class CpuBackend(Backend[Packed]):
         group = spec.heads // spec.kv_heads
         self._span_rows = _power_of_two(max(_SPAN_LINES // group, 1))
         lines = self._span_rows * group
-        self._queries = torch.empty(setup.threads, lines, spec.head_dim, dtype=setup.dtype)
-        self._states = torch.empty(setup.threads, lines, spec.head_dim + program.STATE_EXTRA, dtype=torch.float32)
-        self._heaps = torch.empty(setup.threads, spec.vocab_size, dtype=torch.int32)
+        self._queries = torch.empty(threads, lines, spec.head_dim, dtype=setup.dtype)
+        self._states = torch.empty(threads, lines, spec.head_dim + program.STATE_EXTRA, dtype=torch.float32)
+        self._widened = torch.empty(threads, 2, program.SEGMENT, spec.head_dim, dtype=setup.dtype)
+        self._heaps = torch.empty(threads, spec.vocab_size, dtype=torch.int32)
 
         self._gathered = torch.empty(self.max_logit_rows, spec.hidden_size, dtype=setup.dtype)
         logits = self._memory.zeros(self.max_logit_rows, spec.vocab_size, dtype=torch.float32)
         self._logits = [logits[:rows] for rows in range(self.max_logit_rows + 1)]
-        self._head_program, self._row_program = (Program(*[bytes(program.ENTRY_BYTES)] * size) for size in (2, 1))
-        self._team = Team(load_library(str(setup.dtype).removeprefix("torch.")), setup.threads)
+        self._row_program = Program(bytes(program.ENTRY_BYTES))
+        self._team = team or Team(threads)
+
+    def beside(self, setup: Setup) -> "CpuBackend":
+        return CpuBackend(setup._replace(threads=self._team.members), self._team)
 
     def close(self) -> None:
         self._team.close()
@@ -62,18 +83,21 @@ class CpuBackend(Backend[Packed]):
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, scales: Scales | None = None
     ) -> Packed:
-        return pack(weight, bias, gated, self._memory)
+        return pack(weight, bias, gated, scales, self.setup.dtype, self._memory)
 
     def record(self, forward: Callable[[], None], cache: Cache, head: Packed) -> None:
-        self._head = head
         self._cache, self._recorded, self._kept = cache, [], []
         forward()
         self._step = Program(*program.encode_all(self._recorded))
+        product = self._product(self._gathered, head, self._logits[-1], self.max_logit_rows, unrounded=True)
+        self._head_program = Program(bytes(program.ENTRY_BYTES), *program.encode_all(product))
+        for op in (program.Gather, program.Mask, program.Sample, program.Score):
+            kernel_address(op, self._dtype, self._dtype)
 
     def embed(self, table: Packed, out: Tensor) -> None:
         inputs = self._tokens.ctypes.data, self._keep(self._cache.last_tokens)
-        op = program.Embed(self._keep(table.strips), *inputs, self._keep(out), table.depth)
-        self._recorded.append((op, _TASK_ROWS, 1))
+        scale = out.new_tensor(self.setup.spec.embedding_scale).item()
+        self._add(program.Embed(self._keep(table.strips), *inputs, self._keep(out), table.depth, scale))
 
     def add_norm(
         self,
@@ -83,25 +107,50 @@ class CpuBackend(Backend[Packed]):
         out: Tensor,
         delta_weight: Tensor | None = None,
     ) -> None:
-        keep, eps = self._keep, self.setup.spec.norm_eps
-        op = program.AddNorm(keep(residual), keep(delta), keep(weight), keep(out), residual.shape[1], eps)
-        self._recorded.append((op, _TASK_ROWS, 1))
+        tensors = map(self._keep, (residual, delta, delta_weight, weight, out))
+        self._add(program.AddNorm._make((*tensors, out.stride(0), residual.shape[1], self.setup.spec.norm_eps)))
 
     def matmul(self, x: Tensor, matrix: Packed, out: Tensor) -> None:
-        self._kept += x, matrix
-        block_rows = _power_of_two(max(_BLOCK_BYTES // x[0].nbytes, _MIN_BLOCK_ROWS))
-        self._recorded.append((_matmul(x, matrix, self._keep(out), 0), block_rows, matrix.panels))
+        self._recorded += self._product(x, matrix, out, _block_rows(matrix))
 
     def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: CachedLayer) -> None:
         keep, eps = self._keep, self.setup.spec.norm_eps
         query, key = norm or (None, None)
-        op = program.RopeWrite(self._heads(qkv, layer), keep(rotations), keep(query), keep(key), eps)
-        self._recorded.append((op, _TASK_ROWS, 1))
+        op = program.RopeWrite(
+            self._heads(qkv, layer), keep(rotations), keep(query), keep(key), eps, *self._scales(layer)
+        )
+        self._add(op, stored=self._cache_dtype)
 
     def attention(self, qkv: Tensor, layer: CachedLayer, out: Tensor) -> None:
-        scratch = self._queries.data_ptr(), self._states.data_ptr(), self._queries.shape[1]
-        op = program.Attention(self._heads(qkv, layer), self._spans.ctypes.data, self._keep(out), *scratch)
-        self._recorded.append((op, program.BY_SPAN, self.setup.spec.kv_heads))
+        spec, (key_scale, value_scale) = self.setup.spec, self._scales(layer)
+        rules = layer.first_key, spec.attention_scale * key_scale, value_scale
+        scratch = self._widened.data_ptr(), self._queries.data_ptr(), self._states.data_ptr(), self._queries.shape[1]
+        op = program.Attention(self._heads(qkv, layer), self._spans.ctypes.data, self._keep(out), *rules, *scratch)
+        self._recorded.append(self._entry(op, self._team.spans, 1, spec.kv_heads, self._cache_dtype))
+
+    def experts(self, x: Tensor, router: Packed, gate_up: Packed, down: Packed, out: Tensor) -> None:
+        experts, (rows, width), dtype = self.setup.spec.experts, x.shape, self.setup.dtype
+        assert experts is not None
+        count, active, choices = experts.count, experts.active, rows * experts.active
+        logits = self._scratch("router", torch.float32, rows, count)
+        # The results take the place of the inputs.
+        placed = self._scratch("placed", dtype, choices, width)
+        gated = self._scratch("gated", dtype, choices, gate_up.width)
+        weights = self._scratch("weights", torch.float32, choices).data_ptr()
+        chosen, places, sources = (row.data_ptr() for row in self._scratch("choices", torch.int32, 3, choices))
+        ends = self._scratch("ends", torch.int32, count).data_ptr()
+        blocks = self._scratch("blocks", torch.int32, choices, 3).data_ptr()
+        sorting = _Sorting(blocks, *(word.data_ptr() for word in self._scratch("counts", torch.int64, 2)))
+        block_rows = min(_block_rows(gate_up), _block_rows(down))
+
+        self._recorded += self._product(x, router, logits, _MIN_BLOCK_ROWS, unrounded=True)
+        self._add(program.Choose(logits.data_ptr(), count, active, experts.normalize, chosen, weights))
+        sort = program.Sort(chosen, count, active, block_rows, ends, places, sources, blocks, sorting.place_count)
+        self._add(sort, block_rows=rows)
+        self._add(program.Gather(x.data_ptr(), sources, placed.data_ptr(), width), rows=sorting.place_count)
+        self._recorded += self._product(placed, gate_up, gated, 1, sorting=sorting)
+        self._recorded += self._product(gated, down, placed, 1, sorting=sorting)
+        self._add(program.Combine(placed.data_ptr(), places, weights, active, self._keep(out), width))
 
     def replay(self, batch: Batch) -> None:
         rows, spans = len(batch.tokens), batch.starts
@@ -114,13 +163,16 @@ class CpuBackend(Backend[Packed]):
         self._team.run(self._step, rows, len(spans) - 1)
 
     def logits(self, hidden: Tensor, rows: Ints) -> Tensor:
-        logits, head = self._logits[len(rows)], self._head
         self._chosen[: len(rows)] = rows
-        gather = program.Gather(hidden.data_ptr(), self._chosen_address, self._gathered.data_ptr(), head.depth)
-        product = _matmul(self._gathered, head, 0, logits.data_ptr())
-        self._head_program.rewrite(encode(gather, _TASK_ROWS), encode(product, self.max_logit_rows, head.panels))
+        gather = program.Gather(hidden.data_ptr(), self._chosen_address, self._gathered.data_ptr(), hidden.shape[1])
+        self._head_program.rewrite(self._entry(gather).encode())
         self._team.run(self._head_program, len(rows))
-        return logits
+        return self._logits[len(rows)]
+
+    def mask(self, logits: Tensor, rows: Ints, allowed: Ints) -> None:
+        self._chosen[: len(rows)], allowed = rows, np.ascontiguousarray(allowed)
+        op = program.Mask(*_describe(logits), self._chosen_address, allowed.ctypes.data, allowed.shape[1])
+        self._run_by_row(op, len(rows))
 
     def sample(self, logits: Tensor, draws: NDArray[np.void], cells: Ints) -> Tensor:
         rows = len(cells)
@@ -141,8 +193,56 @@ class CpuBackend(Backend[Packed]):
         return scores
 
     def _run_by_row(self, op: program.Op, rows: int) -> None:
-        self._row_program.rewrite(encode(op, block_rows=1))
+        self._row_program.rewrite(self._entry(op, block_rows=1).encode())
         self._team.run(self._row_program, rows)
+
+    def _entry(
+        self, op: program.Op, rows: int = 0, block_rows: int = _TASK_ROWS, parts: int = 1, stored: str | None = None
+    ) -> Entry:
+        """`rows` is the address of their number, if they are not the step's."""
+        kernel = kernel_address(type(op), self._dtype, stored or self._dtype)
+        return Entry(op, kernel, rows or self._team.rows, block_rows, parts)
+
+    def _add(self, op: program.Op, rows: int = 0, block_rows: int = _TASK_ROWS, stored: str | None = None) -> None:
+        self._recorded.append(self._entry(op, rows, block_rows, stored=stored))
+
+    def _product(
+        self,
+        x: Tensor,
+        matrix: Packed,
+        out: Tensor,
+        block_rows: int,
+        unrounded: bool = False,
+        sorting: _Sorting = _UNSORTED,
+    ) -> list[Entry]:
+        """A matmul, after rounding its inputs if the weights are int8."""
+        keep, stored, entries = self._keep, _name(matrix.strips.dtype), []
+        if matrix.scales is not None:
+            rounded = self._scratch("rounded", torch.int8, len(x), matrix.depth // GROUP * GROUP_BYTES)
+            quantize = program.Quantize(keep(x), rounded.data_ptr(), x.shape[1])
+            entries.append(self._entry(quantize, sorting.place_count, stored=stored))
+            x = rounded
+        op = program.Matmul(
+            x=keep(x),
+            x_stride=x.stride(0),
+            strips=keep(matrix.strips),
+            scales=keep(matrix.scales),
+            bias=keep(matrix.bias),
+            out=0 if unrounded else keep(out),
+            unrounded_out=keep(out) if unrounded else 0,
+            depth=matrix.depth,
+            width=matrix.width,
+            activation=_ACTIVATIONS[self.setup.spec.activation] if matrix.gated else 0,
+            blocks=sorting.blocks,
+        )
+        entry = self._entry(op, sorting.block_count, block_rows, matrix.panels, stored)
+        return [
+            *entries,
+            entry if sorting.blocks else entry._replace(panel_bytes=matrix.strips[0, : program.PANEL].nbytes),
+        ]
+
+    def _scales(self, layer: CachedLayer) -> tuple[float, float]:
+        return (layer.key_scale, layer.value_scale) if self.setup.fp8_cache else (1.0, 1.0)
 
     def _keep(self, tensor: Tensor | None) -> int:
         if tensor is None:
@@ -159,19 +259,27 @@ class CpuBackend(Backend[Packed]):
             page_table=page_table.data_ptr(),
             table_width=page_table.stride(0),
             keys=arena[0, layer.in_page].data_ptr(),
+            element_bytes=arena.itemsize,
             page_stride=arena.stride(0),
             block_bits=self.setup.tokens_per_block.bit_length() - 1,
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             head_dim=spec.head_dim,
             key_columns=min(self.setup.tokens_per_block, program.PANEL),
+            window=layer.window or self.setup.max_positions,
         )
 
 
-def _matmul(x: Tensor, matrix: Packed, out: int, unrounded_out: int) -> program.Matmul:
-    bias = 0 if matrix.bias is None else matrix.bias.data_ptr()
-    strips = matrix.strips.data_ptr()
-    return program.Matmul(x.data_ptr(), strips, bias, out, unrounded_out, matrix.depth, matrix.width, matrix.gated)
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _reserve(memory: HugePages, _purpose: str, dtype: torch.dtype, *shape: int) -> Tensor:
+    return memory.zeros(*shape, dtype=dtype)
+
+
+def _block_rows(matrix: Packed) -> int:
+    return _power_of_two(max(_BLOCK_BYTES // matrix.strips[0, 0].nbytes, _MIN_BLOCK_ROWS))
 
 
 def _power_of_two(limit: int) -> int:

@@ -1,69 +1,74 @@
-"""The compiled kernels: built by Numba once, then kept on disk as one object file for each dtype and CPU.
+"""The compiled kernels: built by Numba once, then kept on disk as one object file for each op, dtype and CPU.
 
 Numba's own cache watches only the file of the cached function, and using it means importing Numba. This one is keyed
-by every kernel file, and a warm start needs only LLVM's loader.
+by every kernel file, and a warm start needs only LLVM's loader. A model pays for the kernels that it uses alone.
 """
 
-import ctypes
 import fcntl
 import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
 
+from ekiden.worker.kernels.cpu.program import Heads, Values
+
 logger = logging.getLogger(__name__)
 
-_SYMBOL = "ekiden_work"
+_SYMBOL = "ekiden_kernel"
 _HERE = Path(__file__).parent
 SOURCES = (_HERE / "program.py", _HERE.parent / "ops.py", *sorted((_HERE / "native").glob("*.py")))
 _NUMBA_TARGET = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_ENABLE_AVX", "NUMBA_OPT")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-class Library:
-    """Code loaded into this process."""
+@cache
+def kernel_address(op: Any, dtype: str, stored: str) -> int:
+    """The code for a record of `program`, given the types of its `Values` and `Stored`."""
+    types = (dtype, stored) if any(hint in (Values, Heads) for hint in op.__annotations__.values()) else ()
+    return int(_load(op.__name__, *types).get_function_address(_SYMBOL))
 
-    def __init__(self, code: bytes) -> None:
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
-        # Numba's calling convention puts places for a result and an exception before the arguments.
-        signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 8)
-        self._work = signature(self._engine.get_function_address(_SYMBOL))
-        self._unused = (ctypes.c_int64 * 2)()
 
-    def work(self, team: int, member: int, entry: int = 0, rows: int = 0, spans: int = 0) -> None:
-        """`native.teamwork.work`, without the GIL."""
-        self._work(self._unused, self._unused, team, member, entry, rows, spans, 0)
+def work_address() -> int:
+    """The code of `native.teamwork.work`."""
+    return int(_load("work").get_function_address(_SYMBOL))
 
 
 @cache
-def load_library(dtype: str) -> Library:
+def _load(*variant: str) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    path = cache_path(dtype)
+    path = _folder() / f"{'-'.join(variant)}.bin"
     code = read_checked(path)
     if code is None:
         with _one_at_a_time(path.parent):
-            code = read_checked(path) or _compile(dtype, path)
-    return Library(code)
+            code = read_checked(path) or _compile(variant, path)
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
 
 
-def _compile(dtype: str, path: Path) -> bytes:
-    logger.info("Compiling the CPU kernels for %s; later starts will find them in %s", dtype, path.parent)
-    from ekiden.worker.kernels.cpu.native.build import build
-
-    code = build(dtype, _SYMBOL)
+def _compile(variant: tuple[str, ...], path: Path) -> bytes:
+    code = _compiler()(_SYMBOL, *variant)
     write_checked(path, code)
     return code
+
+
+@cache
+def _compiler() -> Callable[..., bytes]:
+    logger.info("Compiling CPU kernels; later starts will find them in %s", _folder().parent)
+    from ekiden.worker.kernels.cpu.native.build import build
+
+    return build
 
 
 @contextmanager
@@ -77,7 +82,7 @@ def _one_at_a_time(folder: Path) -> Iterator[None]:
         yield
 
 
-def cache_path(dtype: str) -> Path:
+def cache_folder() -> Path:
     """A name that changes with anything that the code depends on."""
     try:
         features = llvm.get_host_cpu_features().flatten()
@@ -89,7 +94,10 @@ def cache_path(dtype: str) -> Path:
         [os.environ.get(name) for name in _NUMBA_TARGET],
     )
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ekiden", "cpu")
-    return folder / f"{dtype}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.bin"
+    return folder / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+_folder = cache(cache_folder)
 
 
 def read_checked(path: Path) -> bytes | None:

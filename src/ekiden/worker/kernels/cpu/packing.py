@@ -7,20 +7,26 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ekiden.worker.kernels.cpu.program import LANES, PANEL
+from ekiden.worker.kernels.cpu.program import GROUP, LANES, PANEL
+from ekiden.worker.kernels.ops import Scales
 
 _HUGE_PAGE = 2 << 20
 _CHUNK = 64 << 20
 _CACHE_LINE = 64
+# FP8 weights pass through float32 this many rows at a time.
+_WIDENED_ROWS = 256
 
 
 class Packed(NamedTuple):
-    strips: Tensor
-    bias: Tensor | None  # float32, in the order of the strips
-    depth: int
+    strips: Tensor  # [experts or 1, panels * PANEL, depth]
+    # Float32, in the order of the strips.
+    scales: Tensor | None
+    bias: Tensor | None
+    depth: int  # int8 is padded to whole groups
     width: int  # of the result
-    panels: int
+    panels: int  # of one expert
     gated: bool
 
 
@@ -42,18 +48,42 @@ class HugePages:
         return tensor.view(dtype).view(shape)
 
 
-def pack(weight: Tensor, bias: Tensor | None, gated: bool, memory: HugePages) -> Packed:
-    width, depth = len(weight) // (2 if gated else 1), weight.shape[1]
+def pack(
+    weight: Tensor, bias: Tensor | None, gated: bool, scales: Scales | None, dtype: torch.dtype, memory: HugePages
+) -> Packed:
+    """Int8 weights stay int8, and FP8 weights are widened to the dtype."""
+    outputs, inputs = weight.shape[-2:]
+    int8, stack = weight.dtype == torch.int8, weight.reshape(-1, outputs, inputs)
+    factors = None if scales is None else scales.weight.reshape(len(stack), outputs, -1)
+    width, depth = outputs // (2 if gated else 1), inputs + (-inputs % GROUP if int8 else 0)
     panels = math.ceil(width / (LANES if gated else PANEL))
-    strips = memory.zeros(panels * PANEL, depth, dtype=weight.dtype)
-    # A pair of bfloat16 moves as one word.
-    unit = torch.int32 if weight.dtype == torch.bfloat16 else weight.dtype
-    _fill(strips.view(unit), weight.contiguous().view(unit), gated)
-    ordered_bias = None
-    if bias is not None:
-        ordered_bias = torch.zeros(panels * PANEL, 1)
-        _fill(ordered_bias, bias[:, None], gated)
-    return Packed(strips, ordered_bias, depth, width, panels, gated)
+    strips = memory.zeros(len(stack), panels * PANEL, depth, dtype=torch.int8 if int8 else dtype)
+    # Terms that lie together move as one word.
+    unit = torch.int32 if strips.dtype in (torch.bfloat16, torch.int8) else dtype
+    for index, matrix in enumerate(stack):
+        if int8:
+            matrix = functional.pad(matrix, (0, depth - inputs)) ^ -128
+        elif factors is not None:
+            matrix = _widen(matrix, factors[index], dtype)
+        _fill(strips[index].view(unit), matrix.contiguous().view(unit), gated)
+
+    def in_strip_order(columns: Tensor | None) -> Tensor | None:
+        if columns is None:
+            return None
+        ordered = torch.zeros(len(stack), panels * PANEL, 1)
+        for target, source in zip(ordered, columns.reshape(len(stack), outputs, 1), strict=True):
+            _fill(target, source, gated)
+        return ordered
+
+    return Packed(strips, in_strip_order(factors if int8 else None), in_strip_order(bias), depth, width, panels, gated)
+
+
+def _widen(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    widened = torch.empty(matrix.shape, dtype=dtype)
+    for start in range(0, len(matrix), _WIDENED_ROWS):
+        rows = slice(start, start + _WIDENED_ROWS)
+        widened[rows] = Scales(factors[rows]).widen(matrix[rows])
+    return widened
 
 
 def _fill(strips: Tensor, matrix: Tensor, gated: bool) -> None:

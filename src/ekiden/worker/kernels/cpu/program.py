@@ -5,19 +5,27 @@ Every field takes eight bytes. A pointer is an address in Python and a typed poi
 
 Weights, keys and values are all stored as *strips*, so that one tile function multiplies by any of them. A strip is
 some output columns by the whole depth of the sum, as [depth / pair, columns, pair]. `pair` is 2 for bfloat16, whose
-dot instruction takes two terms at once, and otherwise 1. No layout depends on the CPU.
+dot instruction takes two terms at once, 4 for int8, and otherwise 1. An FP8 cache is laid out like the dtype's. No
+layout depends on the CPU.
+
+Int8 weights are stored plus 128, as the dot instruction takes one side unsigned. A row of their inputs is cut into
+groups: `GROUP` int8, their float32 scale, and -128 times their sum as int32, which takes the 128 back out.
 """
 
 import struct
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 LANES = 16
 # The columns of a tile, and of a strip of weights or keys: one stream from memory is faster than two.
 PANEL = 2 * LANES
 ENTRY_BYTES = 256
-BY_SPAN = 0  # The blocks are the step's spans.
+GROUP = 64
+GROUP_BYTES = GROUP + 8
+SEGMENT = 128  # the most tokens that attention takes at once: a multiple of every page size
+SILU, GELU_TANH = 1, 2
 
 Values = Annotated[Any, "values"]  # in the model's dtype
+Stored = Annotated[Any, "stored"]  # likewise, unless the op is compiled for int8 or FP8
 Floats = Annotated[Any, "float32"]
 Ints = Annotated[Any, "int32"]
 Longs = Annotated[Any, "int64"]
@@ -26,17 +34,18 @@ Longs = Annotated[Any, "int64"]
 class Header(NamedTuple):
     """An op is cut into tasks: `parts` of them for each block of rows."""
 
-    kind: int
-    block_rows: int  # or `BY_SPAN`
+    kernel: int  # the address of its code
+    rows: Longs  # where their number is, once the op opens
+    block_rows: int
     parts: int
     # What the program will need next, to be prefetched.
-    next_strips: Values
-    next_depth: int
+    next_strips: int
+    next_panel_bytes: int
     next_panels: int
     to_attention: int  # the distance in entries to the next attention, or 0
 
 
-HEADER_WORDS = len(Header._fields)
+HEADER_BYTES = 8 * len(Header._fields)
 
 
 class Embed(NamedTuple):
@@ -45,13 +54,16 @@ class Embed(NamedTuple):
     last_tokens: Ints
     out: Values
     width: int
+    scale: float
 
 
 class AddNorm(NamedTuple):
     residual: Values
-    delta: Values  # may be null
+    delta: Values  # this and the two weights may be null
+    delta_weight: Floats
     weight: Floats
     out: Values
+    out_stride: int
     width: int
     eps: float
 
@@ -63,15 +75,57 @@ class Gather(NamedTuple):
     width: int
 
 
-class Matmul(NamedTuple):
+class Quantize(NamedTuple):
     x: Values
-    strips: Values
-    bias: Floats  # in the order of the strips; may be null
+    out: Stored
+    width: int
+
+
+class Matmul(NamedTuple):
+    x: Stored
+    x_stride: int
+    strips: Stored
+    scales: Floats  # of int8 weights, in the order of the strips
+    bias: Floats  # likewise; may be null
     out: Values
     unrounded_out: Floats  # used instead of `out` unless null
     depth: int
     width: int
-    gated: int
+    activation: int  # of a gated matrix, or 0
+    blocks: Ints  # null, or `Sort.blocks` for a stack of experts
+
+
+class Choose(NamedTuple):
+    logits: Floats  # are spoiled
+    experts: int
+    active: int
+    normalize: int
+    # [rows, active]; each of these is called a choice.
+    chosen: Ints
+    weights: Floats
+
+
+class Sort(NamedTuple):
+    """Gives each choice a place, in order of expert, and cuts the places into blocks."""
+
+    chosen: Ints
+    experts: int
+    active: int
+    block_rows: int
+    ends: Ints  # scratch, one for each expert
+    places: Ints  # by choice
+    sources: Ints  # the row for each place
+    blocks: Ints  # [blocks, 3]: the expert, the first place and the end
+    counts: Longs  # of places and of blocks
+
+
+class Combine(NamedTuple):
+    results: Values  # by place
+    places: Ints
+    weights: Floats
+    active: int
+    out: Values
+    width: int
 
 
 class Heads(NamedTuple):
@@ -82,13 +136,15 @@ class Heads(NamedTuple):
     slots: Ints
     page_table: Ints
     table_width: int
-    keys: Values  # this layer's, in page 0
+    keys: Stored  # this layer's, in page 0
+    element_bytes: int
     page_stride: int
     block_bits: int  # log2 of the tokens in a page
     heads: int
     kv_heads: int
     head_dim: int
     key_columns: int  # in a strip: `PANEL`, unless a page holds fewer
+    window: int
 
 
 class RopeWrite(NamedTuple):
@@ -97,16 +153,31 @@ class RopeWrite(NamedTuple):
     query_norm: Floats  # both may be null
     key_norm: Floats
     eps: float
+    key_scale: float
+    value_scale: float
 
 
 class Attention(NamedTuple):
     layer: Heads
     spans: Ints  # the first row of each run of one sequence's rows, then the number of rows
     out: Values
+    first_key: int
+    score_scale: float
+    value_scale: float
+    widened: Values  # scratch for each thread: the keys and values of one segment of an FP8 cache
     # Scratch for `max_lines` lines for each thread. A line is one query head of one row.
     queries: Values
     states: Floats
     max_lines: int
+
+
+class Mask(NamedTuple):
+    logits: Floats
+    stride: int
+    vocab: int
+    rows: Ints
+    allowed: Ints
+    words: int  # in a row of `allowed`
 
 
 class Sample(NamedTuple):
@@ -131,9 +202,8 @@ class Score(NamedTuple):
     ids: Ints
 
 
-Op = Embed | AddNorm | Gather | Matmul | RopeWrite | Attention | Sample | Score
-OPS = (Embed, AddNorm, Gather, Matmul, RopeWrite, Attention, Sample, Score)
-EMBED, ADD_NORM, GATHER, MATMUL, ROPE_WRITE, ATTENTION, SAMPLE, SCORE = range(1, len(OPS) + 1)
+RowOp = Embed | AddNorm | Gather | Quantize | Choose | Combine | RopeWrite | Mask | Sample | Score
+Op = RowOp | Matmul | Sort | Attention
 
 # Floats in a line's attention state besides its `head_dim` sums: a spare vector, the denominators and the shift.
 STATE_EXTRA = 3 * LANES
@@ -154,24 +224,32 @@ def _layout(record: Any) -> struct.Struct:
     return struct.Struct(f"{codes}{ENTRY_BYTES - 8 * len(codes)}x")
 
 
-_ENCODINGS = {record: (kind, _layout(record)) for kind, record in enumerate(OPS, 1)}
+_LAYOUTS = {record: _layout(record) for record in get_args(Op)}
 
 
-def encode(op: Op, block_rows: int, parts: int = 1, upcoming: tuple[int, ...] = (0, 0, 0, 0)) -> bytes:
-    """One entry of a program."""
-    kind, layout = _ENCODINGS[type(op)]
-    fields = (*op[0], *op[1:]) if isinstance(op[0], Heads) else op
-    return layout.pack(kind, block_rows, parts, *upcoming, *fields)
+class Entry(NamedTuple):
+    op: Op
+    # As in `Header`.
+    kernel: int
+    rows: int
+    block_rows: int
+    parts: int
+    panel_bytes: int = 0  # of a matmul whose weights are known beforehand
+
+    def encode(self, upcoming: tuple[int, ...] = (0, 0, 0, 0)) -> bytes:
+        op = self.op
+        fields = (*op[0], *op[1:]) if isinstance(op[0], Heads) else op
+        return _LAYOUTS[type(op)].pack(self.kernel, self.rows, self.block_rows, self.parts, *upcoming, *fields)
 
 
-def encode_all(ops: list[tuple[Op, int, int]]) -> list[bytes]:
-    """Entries for ops, each given with its `block_rows` and `parts`, that name the matmul and attention after them."""
-    entries, next_matrix, next_attention = [], (0, 0, 0), None
-    for index, (op, block_rows, parts) in reversed(list(enumerate(ops))):
+def encode_all(entries: list[Entry]) -> list[bytes]:
+    """Each names the matmul and the attention after it."""
+    encoded, next_matrix, next_attention = [], (0, 0, 0), None
+    for index, entry in reversed(list(enumerate(entries))):
         to_attention = 0 if next_attention is None else next_attention - index
-        entries.append(encode(op, block_rows, parts, (*next_matrix, to_attention)))
-        if isinstance(op, Matmul):
-            next_matrix = op.strips, op.depth, parts
-        elif isinstance(op, Attention):
+        encoded.append(entry.encode((*next_matrix, to_attention)))
+        if isinstance(entry.op, Matmul) and entry.panel_bytes:
+            next_matrix = entry.op.strips, entry.panel_bytes, entry.parts
+        elif isinstance(entry.op, Attention):
             next_attention = index
-    return entries[::-1]
+    return encoded[::-1]

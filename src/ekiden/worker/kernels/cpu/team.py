@@ -5,10 +5,22 @@ import threading
 
 import torch
 
-from ekiden.worker.kernels.cpu.library import Library
-from ekiden.worker.kernels.cpu.program import CLOSED, CONDITION, ENTRY_BYTES, MEMBERS, MUTEX, QUEUES, TEAM_STRIDE
+from ekiden.worker.kernels.cpu.library import work_address
+from ekiden.worker.kernels.cpu.program import (
+    CLOSED,
+    CONDITION,
+    ENTRY_BYTES,
+    MEMBERS,
+    MUTEX,
+    QUEUES,
+    ROWS,
+    SPANS,
+    TEAM_STRIDE,
+)
 
 _END = bytes(ENTRY_BYTES)
+# Numba's calling convention puts places for a result and an exception before the arguments.
+_WORK = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 7)
 
 
 class Program:
@@ -17,18 +29,21 @@ class Program:
         self.address = ctypes.addressof(self._words)
 
     def rewrite(self, *entries: bytes) -> None:
-        """Replace the entries by as many others."""
+        """Replace the first entries."""
         self._words.raw = b"".join(entries)
 
 
 class Team:
     """The thread that calls `run` is member 0. Only one may call at a time."""
 
-    def __init__(self, library: Library, members: int) -> None:
-        self._library = library
+    def __init__(self, members: int) -> None:
+        self.members = members
+        self._work, self._unused = _WORK(work_address()), (ctypes.c_int64 * 2)()
         self._words = torch.zeros(QUEUES + members * TEAM_STRIDE, dtype=torch.int64)
         self._words[MEMBERS] = members
         self._address = self._words.data_ptr()
+        # Where a running program finds these two numbers.
+        self.rows, self.spans = self._words[ROWS].data_ptr(), self._words[SPANS].data_ptr()
         libc = ctypes.CDLL(None)
         libc.pthread_mutex_init(ctypes.c_void_p(self._words[MUTEX].data_ptr()), None)
         libc.pthread_cond_init(ctypes.c_void_p(self._words[CONDITION].data_ptr()), None)
@@ -40,7 +55,7 @@ class Team:
             thread.start()
 
     def run(self, program: Program, rows: int, spans: int = 0) -> None:
-        self._library.work(self._address, 0, program.address, rows, spans)
+        self._work(self._unused, self._unused, self._address, 0, program.address, rows, spans)
 
     def progress(self) -> int:
         """Changes with every task that is claimed: one op of a large model may alone take a minute."""
@@ -54,4 +69,4 @@ class Team:
             thread.join()
 
     def _serve(self, member: int) -> None:
-        self._library.work(self._address, member)
+        self._work(self._unused, self._unused, self._address, member, 0, 0, 0)

@@ -1,8 +1,9 @@
 """`attention`. A task is one KV head and one span: a few rows of one sequence, or the single row of a decode.
 
 A *line* is one query head of one row. Every line folds its history into a running softmax, in segments cut at
-multiples of `SEGMENT`. The lines that share its tile may reach further; those keys get a weight of exactly zero,
-which changes no bit. So a line's result does not depend on its span.
+multiples of `SEGMENT`. The lines that share its tile may reach further either way; those keys get a weight of exactly
+zero, which changes no bit. So a line's result does not depend on its span, whose first segment starts with the strip
+that its window starts in. An FP8 cache is widened to the dtype a segment at a time.
 """
 
 import math
@@ -18,24 +19,37 @@ from ekiden.worker.kernels.cpu.native.pages import (
     padded_size,
     qkv_head,
     warm_translations,
+    window_start,
 )
-from ekiden.worker.kernels.cpu.native.pointers import Pointer, load, on_stack, pair, store
+from ekiden.worker.kernels.cpu.native.pointers import (
+    Pointer,
+    is_quantized,
+    load,
+    on_stack,
+    pair,
+    prefetch,
+    retyped,
+    store,
+)
 from ekiden.worker.kernels.cpu.native.target import TILE_ROWS, inlined, kernel
 from ekiden.worker.kernels.cpu.native.task import Task
 from ekiden.worker.kernels.cpu.native.tile import Factors, multiply, streaming
 from ekiden.worker.kernels.cpu.native.vectors import Vector, bitmask, first, fma, greatest, maximum, splat, total, where
-from ekiden.worker.kernels.cpu.program import LANES, PANEL, STATE_EXTRA, Attention, Heads
+from ekiden.worker.kernels.cpu.program import LANES, PANEL, SEGMENT, STATE_EXTRA, Attention, Heads
 
-SEGMENT = 128  # a multiple of every page size
 _TILE_SIZE = TILE_ROWS * SEGMENT
 # How many tokens the prefetching runs ahead of the reading.
 _LEAD = 64
+_CACHE_LINE = 64
+_KEYS, _VALUES = np.int64(0), np.int64(1)
 
 # A line's state is its weighted sum of values, then at these offsets from `head_dim`:
 _DENOMINATORS, _SHIFT = LANES, 2 * LANES
 # A weight is 2 ** (score + shift). The shift follows a new peak only when a weight would pass 2 ** _HEADROOM, which
 # is rare, and so most segments need no rescaling.
 _HEADROOM = 6.0
+# Above any real shift, but finite: a line may see nothing of its span's first segment.
+_FIRST_SHIFT = 2.0**100
 
 
 class _Tile(NamedTuple):
@@ -43,6 +57,7 @@ class _Tile(NamedTuple):
 
     segment: Segment
     following: Segment
+    widened: Pointer
     keys: int  # how many of the segment's keys its last line sees
     height: int
     prefetches: bool
@@ -57,36 +72,42 @@ def attention(op: Attention, task: Task) -> None:
     queries = op.queries + task.member * op.max_lines * layer.head_dim
     states = op.states + task.member * op.max_lines * state_size
     scores, weights = on_stack(states, _TILE_SIZE), on_stack(queries, _TILE_SIZE)
-    scale = np.float32(LOG2_E / math.sqrt(layer.head_dim))
+    widened, scale = op.widened + task.member * 2 * SEGMENT * layer.head_dim, np.float32(LOG2_E * op.score_scale)
     for row in range(rows):
         query = qkv_head(layer, first_row + row, head * group)
         _begin(query, group, layer.head_dim, queries + row * group * layer.head_dim, states + row * group * state_size)
-    for start in range(0, position + rows, SEGMENT):
-        segment, following = _segment(op, task.block, head, start), _following(op, task, start + SEGMENT)
+    start = window_start(layer, position)
+    while start < position + rows:
+        segment = _segment(op, task.block, head, start)
+        following = _following(op, task, start + segment.size)
         warm_translations(layer, following)
+        if is_quantized(layer.keys):
+            _widen(layer, segment, following, widened)
         for line in range(0, lines, TILE_ROWS):
             height, state = min(TILE_ROWS, lines - line), states + line * state_size
-            keys = min(SEGMENT, position + (line + height - 1) // group + 1 - start)
+            keys = min(segment.size, position + (line + height - 1) // group + 1 - start)
             if keys <= 0:
                 continue
             # The first tile brings the segment into the cache for the others.
-            tile = _Tile(segment, following, keys, height, line == 0)
+            tile = _Tile(segment, following, widened, keys, height, line == 0 and not is_quantized(layer.keys))
             _score(layer, tile, queries + line * layer.head_dim, scores)
-            visible, in_row = position + line // group + 1 - start, line % group
+            end, in_row = position + line // group + 1 - start, line % group
             for index in range(height):
                 at = index * SEGMENT
-                _weigh(scores + at, visible, scale, layer.head_dim, state + index * state_size, weights + at)
-                visible, in_row = (visible + 1, 0) if in_row + 1 == group else (visible, in_row + 1)
+                _hide(scores + at, max(end - layer.window, min(op.first_key - start, end - 1)), min(end, keys))
+                _weigh(scores + at, scale, layer.head_dim, state + index * state_size, weights + at)
+                end, in_row = (end + 1, 0) if in_row + 1 == group else (end, in_row + 1)
             _mix(layer, tile, weights, state)
+        start += segment.size
     for row in range(rows):
         out = op.out + ((first_row + row) * layer.heads + head * group) * layer.head_dim
-        _end(states + row * group * state_size, group, layer.head_dim, out)
+        _end(states + row * group * state_size, group, layer.head_dim, op.value_scale, out)
 
 
 @inlined
 def _segment(op: Attention, span: int, head: int, start: int) -> Segment:
     last_row = op.spans[span + 1] - 1
-    size = min(SEGMENT, op.layer.positions[last_row] + 1 - start)
+    size = min(SEGMENT - (start & (SEGMENT - 1)), op.layer.positions[last_row] + 1 - start)
     return Segment(op.layer.slots[last_row], head, start, size)
 
 
@@ -95,9 +116,9 @@ def _following(op: Attention, task: Task, start: int) -> Segment:
     """The segment that this thread is likeliest to need next."""
     span, head = task.block, task.part
     if start > op.layer.positions[op.spans[span + 1] - 1]:
-        start = 0
         if not task.last:
             span, head = (span, head + 1) if head + 1 < task.parts else (span + 1, 0)
+        start = window_start(op.layer, op.layer.positions[op.spans[span]])
     following: Segment = _segment(op, span, head, start)
     return following
 
@@ -110,19 +131,41 @@ def _begin(query: Pointer, lines: int, head_dim: int, queries: Pointer, states: 
         state = states + line * (head_dim + STATE_EXTRA)
         for index in range(0, head_dim + _SHIFT, LANES):
             store(state + index, splat(0.0))
-        store(state + (head_dim + _SHIFT), splat(math.inf))
+        store(state + (head_dim + _SHIFT), splat(_FIRST_SHIFT))
+
+
+@inlined
+def _widen(layer: Heads, segment: Segment, following: Segment, widened: Pointer) -> None:
+    slot, head, start, size = segment
+    for half in range(2):
+        for key in range(0, size, layer.key_columns):
+            source = in_page(layer, slot, half * layer.kv_heads + head, start + key)
+            target = widened + (half * SEGMENT + key) * layer.head_dim
+            ahead = in_reading_order(layer, segment, following, half * padded_size(segment) + key + _LEAD)
+            for line in range(0, layer.key_columns * layer.head_dim, _CACHE_LINE):
+                prefetch(ahead + line)
+                for index in range(0, _CACHE_LINE, LANES):
+                    store(target + (line + index), load(source + (line + index)))
+
+
+@inlined
+def _from(layer: Heads, tile: _Tile, half: int, key: int) -> Pointer:
+    """The segment's `_KEYS` or `_VALUES` from that one on, in the dtype."""
+    if is_quantized(layer.keys):
+        return tile.widened + (half * SEGMENT + key) * layer.head_dim
+    slot, head, start, _ = tile.segment
+    return retyped(in_page(layer, slot, half * layer.kv_heads + head, start + key), tile.widened)
 
 
 @inlined
 def _score(layer: Heads, tile: _Tile, queries: Pointer, scores: Pointer) -> None:
     """Queries times keys."""
-    slot, head, start, _ = tile.segment
     for key in range(0, tile.keys, PANEL):
-        left = in_page(layer, slot, head, start + key)
+        left = _from(layer, tile, _KEYS, key)
         if layer.key_columns == PANEL:
             right = left + LANES * pair(left)
         else:  # The next page exists only if it is needed.
-            right = in_page(layer, slot, head, start + key + LANES) if key + LANES < tile.keys else left
+            right = _from(layer, tile, _KEYS, key + LANES) if key + LANES < tile.keys else left
         ahead = streaming(left, 0)
         if tile.prefetches:
             ahead = streaming(in_reading_order(layer, tile.segment, tile.following, key + _LEAD), PANEL)
@@ -130,12 +173,19 @@ def _score(layer: Heads, tile: _Tile, queries: Pointer, scores: Pointer) -> None
         multiply(tile.height, queries, layer.head_dim, factors, ahead, scores + key, SEGMENT, False)
 
 
-@kernel
-def _weigh(scores: Pointer, visible: int, scale: float, head_dim: int, state: Pointer, weights: Pointer) -> None:
-    """Turn one line's scores into weights. The peak skips a NaN score, but its weight is NaN, and so is the result."""
-    if visible < SEGMENT:
+@inlined
+def _hide(scores: Pointer, start: int, end: int) -> None:
+    """Leave a line only the scores from `start` to `end`."""
+    for key in range(0, min(start, SEGMENT), LANES):
+        store(scores + key, where(first(start - key), -math.inf, load(scores + key)))
+    if end < SEGMENT:
         for key in range(0, SEGMENT, LANES):
-            store(scores + key, where(first(visible - key), load(scores + key), -math.inf))
+            store(scores + key, where(first(end - key), load(scores + key), -math.inf))
+
+
+@kernel
+def _weigh(scores: Pointer, scale: float, head_dim: int, state: Pointer, weights: Pointer) -> None:
+    """Turn one line's scores into weights. The peak skips a NaN score, but its weight is NaN, and so is the result."""
     peak = splat(-math.inf)
     for key in range(0, SEGMENT, LANES):
         peak = maximum(peak, load(scores + key))
@@ -163,10 +213,10 @@ def _exp2_for(weights: Pointer, x: Vector) -> Vector:
 @inlined
 def _mix(layer: Heads, tile: _Tile, weights: Pointer, states: Pointer) -> None:
     """Add weights times values to the states."""
-    slot, head, start, _ = tile.segment
     block, state_size = 1 << layer.block_bits, layer.head_dim + STATE_EXTRA
-    for key in range(0, tile.keys, block):
-        values, depth = in_page(layer, slot, layer.kv_heads + head, start + key), min(block, tile.keys - key)
+    for page in range(-(tile.segment.start & (block - 1)), tile.keys, block):
+        key = max(page, 0)
+        values, depth = _from(layer, tile, _VALUES, key), min(page + block, tile.keys) - key
         for dim in range(0, layer.head_dim, PANEL):
             left = values + dim * pair(values)
             # An odd vector of dims is taken twice; the copy lands in the state's spare vector.
@@ -180,9 +230,9 @@ def _mix(layer: Heads, tile: _Tile, weights: Pointer, states: Pointer) -> None:
 
 
 @inlined
-def _end(states: Pointer, lines: int, head_dim: int, out: Pointer) -> None:
+def _end(states: Pointer, lines: int, head_dim: int, scale: float, out: Pointer) -> None:
     for line in range(lines):
         state = states + line * (head_dim + STATE_EXTRA)
-        inverse = 1.0 / splat(total(load(state + (head_dim + _DENOMINATORS))))
+        inverse = scale / splat(total(load(state + (head_dim + _DENOMINATORS))))
         for dim in range(0, head_dim, LANES):
             store(out + (line * head_dim + dim), load(state + dim) * inverse)

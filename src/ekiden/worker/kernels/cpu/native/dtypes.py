@@ -1,4 +1,4 @@
-"""The three dtypes, and their conversions to and from float32 vectors."""
+"""The types that numbers are stored in, and their conversions to and from float32 vectors."""
 
 from typing import Any
 
@@ -6,18 +6,26 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from ekiden.worker.kernels.cpu.native.target import BF16_DOT, HALF_CONVERSION, I16, call
+from ekiden.worker.kernels.cpu.native.target import BF16_DOT, HALF_CONVERSION, I8, I16, call
 from ekiden.worker.kernels.cpu.native.vectors import FLOATS, HALVES, WORDS, constant
 from ekiden.worker.kernels.cpu.program import LANES
+from ekiden.worker.kernels.ops import FP8_MAX
+
+# Adding this leaves the nearest integer in a float32's low bits.
+ROUNDER = 1.5 * 2**23
 
 
-class HalfType(types.Type):  # type: ignore[misc]
-    """Sixteen bits that a kernel can copy, but can compute with only as a vector."""
+class NarrowType(types.Type):  # type: ignore[misc]
+    """Bits that a kernel can copy, but can compute with only as a vector."""
+
+    def __init__(self, name: str, layout: Any) -> None:
+        self.layout = layout
+        super().__init__(name)
 
 
-register_model(HalfType)(lambda manager, kind: models.PrimitiveModel(manager, kind, I16))
-bfloat16, float16 = HalfType("bfloat16"), HalfType("float16")
-DTYPES = {"bfloat16": bfloat16, "float16": float16, "float32": types.float32}
+register_model(NarrowType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.layout))
+bfloat16, float16, float8 = NarrowType("bfloat16", I16), NarrowType("float16", I16), NarrowType("float8_e4m3fn", I8)
+DTYPES = {dtype.name: dtype for dtype in (bfloat16, float16, float8, types.float32, types.int8)}
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -29,9 +37,12 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 BFLOAT = _BFloat()
 _IEEE_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_BYTES = ir.VectorType(I8, LANES)
 
 
 def emit_widen(builder: Any, dtype: Any, stored: Any) -> Any:
+    if dtype == float8:
+        return _widen_float8(builder, stored)
     if dtype == bfloat16:
         return builder.bitcast(builder.shl(builder.zext(stored, WORDS), constant(16)), FLOATS)
     if dtype == float16 and HALF_CONVERSION:
@@ -41,6 +52,10 @@ def emit_widen(builder: Any, dtype: Any, stored: Any) -> Any:
 
 def emit_round(builder: Any, dtype: Any, vector: Any) -> Any:
     """To nearest, ties to even."""
+    if dtype == float8:
+        return builder.trunc(_round_float8(builder, vector), _BYTES)
+    if dtype == types.int8:
+        return builder.trunc(builder.bitcast(builder.fadd(vector, constant(ROUNDER)), WORDS), _BYTES)
     if dtype == bfloat16 and BF16_DOT:
         rounded = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFLOAT, LANES), vector)
         return builder.bitcast(rounded, HALVES)
@@ -56,6 +71,28 @@ def emit_round(builder: Any, dtype: Any, vector: Any) -> Any:
 def _drop_bits(builder: Any, bits: Any, count: int) -> Any:
     odd = builder.and_(builder.lshr(bits, constant(count)), constant(1))
     return builder.lshr(builder.add(builder.add(bits, constant(2 ** (count - 1) - 1)), odd), constant(count))
+
+
+def _widen_float8(builder: Any, stored: Any) -> Any:
+    """Put in a float16's places, the bits mean a 256th of their value, subnormals included."""
+    moved = builder.shl(builder.sext(stored, HALVES), HALVES([7] * LANES))
+    # The exponent's top bit now copies the sign. Only a NaN's seven ones carry into it, and then it must be set.
+    top, rest = HALVES([0x4000] * LANES), builder.and_(moved, HALVES([~0x4000] * LANES))
+    half = builder.or_(rest, builder.and_(builder.add(rest, HALVES([0x80] * LANES)), top))
+    return builder.fmul(emit_widen(builder, float16, half), constant(256.0))
+
+
+def _round_float8(builder: Any, vector: Any) -> Any:
+    """Saturating."""
+    bits = builder.bitcast(vector, WORDS)
+    size = builder.bitcast(builder.and_(bits, constant(0x7FFFFFFF)), FLOATS)
+    size = builder.select(builder.fcmp_ordered(">", size, constant(FP8_MAX)), constant(FP8_MAX), size)
+    normal = _drop_bits(builder, builder.sub(builder.bitcast(size, WORDS), constant(120 << 23)), 20)
+    # The last place of 2 ** 14 in float32 is the step between the subnormals.
+    subnormal = builder.bitcast(builder.fadd(size, constant(2.0**14)), WORDS)
+    rounded = builder.select(builder.fcmp_ordered("<", size, constant(2.0**-6)), subnormal, normal)
+    rounded = builder.select(builder.fcmp_unordered("uno", size, size), constant(0x7F), rounded)
+    return builder.or_(rounded, builder.and_(builder.lshr(bits, constant(24)), constant(0x80)))
 
 
 def _widen_half_by_hand(builder: Any, bits: Any) -> Any:

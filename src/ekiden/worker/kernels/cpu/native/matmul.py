@@ -1,5 +1,8 @@
 """`matmul`. A task is one block of rows times one strip of the weights, here called a panel."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
 from ekiden.worker.kernels.cpu.native.exponential import LOG2_E, exp2
@@ -7,50 +10,73 @@ from ekiden.worker.kernels.cpu.native.lookahead import next_history
 from ekiden.worker.kernels.cpu.native.pointers import (
     Pointer,
     address_of,
+    element_bytes,
+    is_quantized,
     load,
     on_stack,
     pair,
+    pointer_to,
     prefetch_to_write,
+    retyped,
     store_first,
 )
 from ekiden.worker.kernels.cpu.native.target import TILE_ROWS, inlined, kernel
 from ekiden.worker.kernels.cpu.native.task import Task
 from ekiden.worker.kernels.cpu.native.tile import Factors, Prefetch, multiply, streaming
-from ekiden.worker.kernels.cpu.native.vectors import maximum
-from ekiden.worker.kernels.cpu.program import LANES, PANEL, Matmul
+from ekiden.worker.kernels.cpu.native.vectors import Vector, fma, maximum
+from ekiden.worker.kernels.cpu.program import GROUP, GROUP_BYTES, LANES, PANEL, SILU, Matmul
 
 _TILE_SIZE = TILE_ROWS * PANEL
 # How many terms ahead of the reading a lone tile prefetches: enough to cover memory's latency, within the L1 cache.
-_LEAD = 64
+_LEAD, _INT8_LEAD = 64, 2 * GROUP
 # About how many elements memory delivers while a full tile takes one term.
 _PACE = 14
+# GELU is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
+_GELU_LINEAR = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+class _Block(NamedTuple):
+    first_panel: int  # of its expert
+    first_row: int
+    end_row: int
 
 
 @kernel
 def matmul(op: Matmul, task: Task) -> None:
-    sums, following = on_stack(op.bias, _TILE_SIZE), _next_panel(op, task)
-    panel, column = op.strips + task.part * PANEL * op.depth, task.part * (LANES if op.gated else PANEL)
-    tiles = (task.end_row - task.first_row + TILE_ROWS - 1) // TILE_ROWS
+    sums, block, following = on_stack(op.bias, _TILE_SIZE), _block(op, task, task.block), _next_panel(op, task)
+    number, column = block.first_panel + task.part, task.part * (LANES if op.activation else PANEL)
+    panel, lead = op.strips + number * PANEL * op.depth, _INT8_LEAD if is_quantized(op.x) else _LEAD
+    tiles = (block.end_row - block.first_row + TILE_ROWS - 1) // TILE_ROWS
     # Several tiles fetch a share of the next panel each, so that memory and arithmetic are busy together.
     share, fetched = (PANEL + tiles - 1) // tiles, 0
-    for row in range(task.first_row, task.end_row, TILE_ROWS):
-        rows, x = min(TILE_ROWS, task.end_row - row), op.x + row * op.depth
+    for row in range(block.first_row, block.end_row, TILE_ROWS):
+        rows, x = min(TILE_ROWS, block.end_row - row), op.x + row * op.x_stride
         if not address_of(op.unrounded_out):
             for index in range(rows):
                 prefetch_to_write(op.out + ((row + index) * op.width + column))
-        if tiles == 1 and op.depth > _LEAD:
-            cut = op.depth - _LEAD
-            _part(op, rows, x, panel, np.int64(0), cut, streaming(panel + _LEAD * PANEL, PANEL), sums)
+        if tiles == 1 and op.depth > lead:
+            cut = op.depth - lead
+            _part(op, rows, x, panel, np.int64(0), cut, streaming(panel + lead * PANEL, PANEL), sums)
             _part(op, rows, x, panel, cut, op.depth, streaming(following, PANEL), sums)
         else:
             share = min(share, PANEL - fetched)
-            ahead = _spread(op, task, row + rows, following + fetched * op.depth, share)
+            next_x = op.x + (row + rows if row + rows < block.end_row else block.first_row) * op.x_stride
+            ahead = _spread(op, task, next_x, following + fetched * op.depth, share)
             _part(op, rows, x, panel, np.int64(0), op.depth, ahead, sums)
             fetched += share
         if address_of(op.unrounded_out):
-            _finish(op, task.part, sums, rows, op.unrounded_out + (row * op.width + column), op.width - column)
+            _finish(op, number, sums, rows, op.unrounded_out + (row * op.width + column), op.width - column)
         else:
-            _finish(op, task.part, sums, rows, op.out + (row * op.width + column), op.width - column)
+            _finish(op, number, sums, rows, op.out + (row * op.width + column), op.width - column)
+
+
+@inlined
+def _block(op: Matmul, task: Task, index: int) -> _Block:
+    if not address_of(op.blocks):
+        return _Block(np.int64(0), task.first_row, task.end_row)
+    listed = op.blocks + 3 * index
+    return _Block(listed[0] * task.parts, np.int64(listed[1]), np.int64(listed[2]))
 
 
 @inlined
@@ -58,39 +84,47 @@ def _part(
     op: Matmul, rows: int, x: Pointer, panel: Pointer, start: int, end: int, ahead: Prefetch, sums: Pointer
 ) -> None:
     """Take the terms from `start` to `end`."""
-    left = panel + start * PANEL
+    left, skipped = panel + start * PANEL, start // GROUP * GROUP_BYTES if is_quantized(x) else start
     factors = Factors(left, left + LANES * pair(panel), PANEL, end - start)
-    multiply(rows, x + start, op.depth, factors, ahead, sums, PANEL, start > 0)
+    multiply(rows, x + skipped, op.x_stride, factors, ahead, sums, PANEL, start > 0)
 
 
 @inlined
-def _spread(op: Matmul, task: Task, next_row: int, weights: Pointer, share: int) -> Prefetch:
+def _spread(op: Matmul, task: Task, next_x: Pointer, weights: Pointer, share: int) -> Prefetch:
     """A share of the next weights, and with what bandwidth is left the coming attention's pages or the next rows."""
+    size = element_bytes(weights)
     if share < _PACE:
-        history, length = next_history(task.upcoming, (_PACE - share) * op.depth, op.x)
+        history, length = next_history(task.upcoming, (_PACE - share) * op.depth * size)
         if length:
-            return Prefetch(weights, share, history, (length + op.depth - 1) // op.depth)
-    next_x = op.x + (next_row if next_row < task.end_row else task.first_row) * op.depth
-    return Prefetch(weights, share, next_x, TILE_ROWS)
+            return Prefetch(address_of(weights), share * size, history, (length + op.depth - 1) // op.depth)
+    return Prefetch(address_of(weights), share * size, address_of(next_x), TILE_ROWS * size)
 
 
 @inlined
 def _next_panel(op: Matmul, task: Task) -> Pointer:
     """The panel that this thread is likeliest to need next."""
     if task.last:
-        return task.upcoming.panel
-    return op.strips + (task.part + 1 if task.part + 1 < task.parts else 0) * PANEL * op.depth
+        return retyped(pointer_to(task.upcoming.panel, np.uint8), op.strips)
+    block, part = (task.block, task.part + 1) if task.part + 1 < task.parts else (task.block + 1, 0)
+    return op.strips + (_block(op, task, block).first_panel + part) * PANEL * op.depth
 
 
 @inlined
 def _finish(op: Matmul, panel: int, sums: Pointer, rows: int, out: Pointer, columns: int) -> None:
     for row in range(rows):
         left, right = load(sums + row * PANEL), load(sums + (row * PANEL + LANES))
+        if is_quantized(op.x):
+            left, right = left * load(op.scales + panel * PANEL), right * load(op.scales + (panel * PANEL + LANES))
         if address_of(op.bias):
             left, right = left + load(op.bias + panel * PANEL), right + load(op.bias + (panel * PANEL + LANES))
-        if op.gated:
-            silu = left / (1.0 + exp2(maximum(left, -87.0) * -LOG2_E))
-            store_first(out + row * op.width, silu * right, columns)
+        if op.activation:
+            store_first(out + row * op.width, _activate(left, op.activation) * right, columns)
         else:
             store_first(out + row * op.width, left, columns)
             store_first(out + (row * op.width + LANES), right, columns - LANES)
+
+
+@inlined
+def _activate(x: Vector, activation: int) -> Vector:
+    logit = x if activation == SILU else x * fma(x * x, _GELU_CUBIC, _GELU_LINEAR)
+    return x / (1.0 + exp2(maximum(logit, -87.0) * -LOG2_E))

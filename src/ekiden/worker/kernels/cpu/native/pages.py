@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from ekiden.worker.kernels.cpu.native.pointers import Pointer, prefetch
+from ekiden.worker.kernels.cpu.native.pointers import Pointer, element_bytes, prefetch
 from ekiden.worker.kernels.cpu.native.target import inlined
 from ekiden.worker.kernels.cpu.program import PANEL, Heads
 
-# 4 KiB of 16-bit elements: the least that one entry of the TLB covers.
-_TRANSLATED = 2048
+# The least that one entry of the TLB covers.
+_TRANSLATED_BYTES = 4096
 
 
 class Segment(NamedTuple):
@@ -31,9 +31,20 @@ def in_page(layer: Heads, slot: int, head: int, position: int) -> Pointer:
 
     Heads are numbered through the keys and the values.
     """
-    page = layer.page_table[slot * layer.table_width + (position >> layer.block_bits)]
+    return layer.keys + offset_in_arena(layer, slot, head, position)
+
+
+@inlined
+def offset_in_arena(layer: Heads, slot: int, head: int, position: int) -> int:
+    page: int = layer.page_table[slot * layer.table_width + (position >> layer.block_bits)]
     token = (head << layer.block_bits) + (position & (1 << layer.block_bits) - 1)
-    return layer.keys + (page * layer.page_stride + token * layer.head_dim)
+    return page * layer.page_stride + token * layer.head_dim
+
+
+@inlined
+def window_start(layer: Heads, position: int) -> int:
+    """The first token of the oldest strip of keys that a row at `position` sees any of."""
+    return max(position + 1 - layer.window, 0) & -layer.key_columns
 
 
 @inlined
@@ -59,6 +70,8 @@ def warm_translations(layer: Heads, segment: Segment) -> None:
     block = 1 << layer.block_bits
     for token in range(0, segment.size, block):
         keys = in_page(layer, segment.slot, segment.head, segment.start + token)
-        for offset in range(0, min(block, segment.size - token) * layer.head_dim, _TRANSLATED):
+        for offset in range(
+            0, min(block, segment.size - token) * layer.head_dim, _TRANSLATED_BYTES // element_bytes(keys)
+        ):
             prefetch(keys + offset)
             prefetch(keys + (layer.kv_heads * block * layer.head_dim + offset))

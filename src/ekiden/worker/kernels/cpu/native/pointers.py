@@ -1,8 +1,6 @@
 """Typed pointers: `p + n`, `p[n]`, and vector loads and stores that convert from and to the dtype."""
 
 import operator
-from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 from llvmlite import ir
@@ -11,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from ekiden.worker.kernels.cpu.native.dtypes import bfloat16, emit_round, emit_widen
-from ekiden.worker.kernels.cpu.native.target import I8, I32, I64, Lowering, call
+from ekiden.worker.kernels.cpu.native.target import I8, I32, I64, Lowering, call, inlined
 from ekiden.worker.kernels.cpu.native.vectors import emit_first, floats
 from ekiden.worker.kernels.cpu.program import LANES
 
@@ -52,8 +50,23 @@ def pointer_to(_: Any, address: Any, scalar: Any) -> Lowering:
     return result(types.int64, scalar), emit
 
 
+@intrinsic
+def retyped(_: Any, pointer: Any, like: Any) -> Lowering:
+    return like(pointer, like), lambda _, builder, __, values: builder.bitcast(values[0], values[1].type)
+
+
+@intrinsic
+def element_bytes(_: Any, pointer: Any) -> Lowering:
+    return types.int64(pointer), lambda context, *_: I64(context.get_abi_sizeof(context.get_data_type(pointer.dtype)))
+
+
+@inlined
+def is_quantized(pointer: Pointer) -> bool:
+    return bool(element_bytes(pointer) == 1)
+
+
 def pair_of(dtype: Any) -> int:
-    return 2 if dtype == bfloat16 else 1
+    return {bfloat16: 2, types.int8: 4}.get(dtype, 1)
 
 
 @intrinsic
@@ -150,26 +163,23 @@ def prefetch_to_write(_: Any, pointer: Any) -> Lowering:
     return types.void(pointer), lambda _, builder, __, values: emit_prefetch(builder, values[0], write=True)
 
 
-def _field_type(hint: Any, dtype: Any) -> Any:
-    if hint in (int, float):
-        return types.int64 if hint is int else types.float64
+def record_type(hint: Any, values: Any = types.uint8, stored: Any = types.uint8) -> Any:
+    """Numba's type for a record or a field, given what `Values` and `Stored` point to."""
+    if hint in (int, float, bool):
+        return {int: types.int64, float: types.float64, bool: types.bool}[hint]
     if hasattr(hint, "__metadata__"):
-        return PointerType(dtype if hint.__metadata__[0] == "values" else getattr(types, hint.__metadata__[0]))
-    return types.BaseTuple.from_types([_field_type(field, dtype) for field in hint.__annotations__.values()], hint)
+        name = hint.__metadata__[0]
+        return PointerType({"values": values, "stored": stored}.get(name) or getattr(types, name))
+    fields = [record_type(field, values, stored) for field in hint.__annotations__.values()]
+    return types.BaseTuple.from_types(fields, hint)
 
 
 @intrinsic
-def read(_: Any, words: Any, record: Any, like: Any) -> Lowering:
-    """One of the program's records. Its `Values` point to what `like` points to."""
-    result = _field_type(record.instance_class, like.dtype)
+def read(_: Any, address: Any, record: Any) -> Lowering:
+    """One of the program's records, whose `Values` and `Stored` point to bytes."""
+    result = record_type(record.instance_class)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        def field(kind: Any, indices: Iterator[int]) -> Any:
-            if isinstance(kind, types.BaseTuple):
-                return context.make_tuple(builder, kind, [field(member, indices) for member in kind])
-            word = builder.gep(values[0], [I64(next(indices))])
-            return builder.load(builder.bitcast(word, context.get_value_type(kind).as_pointer()))
+        return builder.load(builder.inttoptr(values[0], context.get_value_type(result).as_pointer()))
 
-        return field(result, count())
-
-    return result(words, record, like), emit
+    return result(types.int64, record), emit

@@ -2,31 +2,54 @@
 
 import math
 
+import numpy as np
+
+from ekiden.worker.kernels.cpu.native.dtypes import ROUNDER
 from ekiden.worker.kernels.cpu.native.pages import in_page, qkv_head
 from ekiden.worker.kernels.cpu.native.pointers import (
     Pointer,
     address_of,
+    is_quantized,
+    load,
     load_first,
     pair,
+    pointer_to,
     prefetch_to_write,
+    retyped,
     store,
     store_first,
 )
 from ekiden.worker.kernels.cpu.native.target import inlined, kernel
+from ekiden.worker.kernels.cpu.native.task import Task
 from ekiden.worker.kernels.cpu.native.tile import strip_index
-from ekiden.worker.kernels.cpu.native.vectors import Vector, fma, splat, total
-from ekiden.worker.kernels.cpu.program import LANES, PANEL, AddNorm, Embed, Gather, Heads, RopeWrite
+from ekiden.worker.kernels.cpu.native.vectors import Vector, absolute, fma, greatest, maximum, splat, total
+from ekiden.worker.kernels.cpu.program import (
+    GROUP,
+    GROUP_BYTES,
+    LANES,
+    PANEL,
+    AddNorm,
+    Embed,
+    Gather,
+    Heads,
+    Quantize,
+    RopeWrite,
+)
+from ekiden.worker.kernels.ops import LEAST_PEAK
 
 
 @kernel
-def embed(op: Embed, row: int) -> None:
+def embed(op: Embed, row: int, _: Task) -> None:
     token = op.tokens[row] if op.tokens[row] >= 0 else op.last_tokens[-1 - op.tokens[row]]
+    out = op.out + row * op.width
     for index in range(op.width):
-        op.out[row * op.width + index] = op.table[strip_index(token, index, op.width, PANEL, pair(op.table))]
+        out[index] = op.table[strip_index(token, index, op.width, PANEL, pair(op.table))]
+    for index in range(0, op.width, LANES):
+        store_first(out + index, load_first(out + index, op.width - index) * op.scale, op.width - index)
 
 
 @kernel
-def gather(op: Gather, row: int) -> None:
+def gather(op: Gather, row: int, _: Task) -> None:
     source, out = op.source + op.rows[row] * op.width, op.out + row * op.width
     for index in range(op.width):
         out[index] = source[index]
@@ -41,61 +64,107 @@ def _inverse_rms(x: Pointer, width: int, eps: float) -> Vector:
     return splat(1.0 / math.sqrt(total(squares) / width + eps))
 
 
+@inlined
+def _norm_scale(x: Pointer, width: int, weight: Pointer, eps: float) -> Vector:
+    return _inverse_rms(x, width, eps) if address_of(weight) else splat(1.0)
+
+
+@inlined
+def _load_normed(x: Pointer, index: int, size: int, scale: Vector, weight: Pointer) -> Vector:
+    """With no weight there is no norm."""
+    part = load_first(x + index, size)
+    return part * scale * load_first(weight + index, size) if address_of(weight) else part
+
+
 @kernel
-def add_norm(op: AddNorm, row: int) -> None:
-    residual, delta, out = op.residual + row * op.width, op.delta + row * op.width, op.out + row * op.width
+def add_norm(op: AddNorm, row: int, _: Task) -> None:
+    residual, delta, out = op.residual + row * op.width, op.delta + row * op.width, op.out + row * op.out_stride
     if address_of(op.delta):
+        scale = _norm_scale(delta, op.width, op.delta_weight, op.eps)
         for index in range(0, op.width, LANES):
             left = op.width - index
-            store_first(residual + index, load_first(residual + index, left) + load_first(delta + index, left), left)
-    scale = _inverse_rms(residual, op.width, op.eps)
+            added = _load_normed(delta, index, left, scale, op.delta_weight)
+            store_first(residual + index, load_first(residual + index, left) + added, left)
+    scale = _norm_scale(residual, op.width, op.weight, op.eps)
     for index in range(0, op.width, LANES):
         left = op.width - index
-        store_first(out + index, load_first(residual + index, left) * scale * load_first(op.weight + index, left), left)
+        store_first(out + index, _load_normed(residual, index, left, scale, op.weight), left)
 
 
 @kernel
-def rope_write(op: RopeWrite, row: int, rows: int) -> None:
+def quantize(op: Quantize, row: int, _: Task) -> None:
+    """Each group has its own scale, so that an outlier costs only its neighbours their precision."""
+    groups = (op.width + GROUP - 1) // GROUP
+    for group in range(groups):
+        x, left = op.x + (row * op.width + group * GROUP), op.width - group * GROUP
+        out, peaks, sums = op.out + (row * groups + group) * GROUP_BYTES, splat(LEAST_PEAK), splat(0.0)
+        for index in range(0, GROUP, LANES):
+            peaks = maximum(peaks, absolute(load_first(x + index, left - index)))
+        peak = greatest(peaks)
+        inverse = splat(np.float32(127) / peak)
+        for index in range(0, GROUP, LANES):
+            steps = load_first(x + index, left - index) * inverse
+            store(out + index, steps)
+            sums = sums + ((steps + ROUNDER) - ROUNDER)
+        # A NaN or an infinity shows in the sum, and the scale carries it on.
+        summed, trailer = total(sums), address_of(out + GROUP)
+        finite = not math.isnan(summed)
+        pointer_to(trailer, np.float32)[0] = peak * np.float32(1 / 127) if finite else summed
+        pointer_to(trailer, np.int32)[1] = -128 * int(summed) if finite else 0
+
+
+@kernel
+def rope_write(op: RopeWrite, row: int, task: Task) -> None:
     layer = op.layer
     # A decoding row's lines are cold, and plain stores would wait for them a few at a time.
     for head in range(layer.kv_heads):
         keys = _key_column(layer, row, head)
-        for dim in range(0, layer.head_dim, pair(keys)):
+        for dim in range(0, layer.head_dim, pair(layer.qkv)):
             prefetch_to_write(keys + dim * layer.key_columns)
     rotation = op.rotations + layer.positions[row] * layer.head_dim
     for head in range(layer.heads + layer.kv_heads):
         norm = op.query_norm if head < layer.heads else op.key_norm
         _rotate(qkv_head(layer, row, head), layer.head_dim, rotation, norm, op.eps)
-    ends_sequence = row + 1 == rows or layer.slots[row + 1] != layer.slots[row]
+    ends_sequence = row + 1 == task.rows or layer.slots[row + 1] != layer.slots[row]
     for head in range(layer.kv_heads):
-        _write(layer, row, head, ends_sequence)
+        _write(op, row, head, ends_sequence)
 
 
 @inlined
 def _key_column(layer: Heads, row: int, head: int) -> Pointer:
     column = layer.positions[row] & (layer.key_columns - 1)
-    return in_page(layer, layer.slots[row], head, layer.positions[row] - column) + column * pair(layer.keys)
+    return in_page(layer, layer.slots[row], head, layer.positions[row] - column) + column * pair(layer.qkv)
 
 
 @inlined
 def _rotate(head: Pointer, head_dim: int, rotation: Pointer, norm: Pointer, eps: float) -> None:
     half = head_dim >> 1
-    scale = _inverse_rms(head, head_dim, eps) if address_of(norm) else splat(1.0)
+    scale = _norm_scale(head, head_dim, norm, eps)
     for index in range(0, half, LANES):
         left = half - index
-        low, high = load_first(head + index, left), load_first(head + (half + index), left)
-        if address_of(norm):
-            low = low * scale * load_first(norm + index, left)
-            high = high * scale * load_first(norm + (half + index), left)
+        low, high = _load_normed(head, index, left, scale, norm), _load_normed(head, half + index, left, scale, norm)
         cos, sin = load_first(rotation + index, left), load_first(rotation + (half + index), left)
         store_first(head + index, low * cos - high * sin, left)
         store_first(head + (half + index), high * cos + low * sin, left)
 
 
 @inlined
-def _write(layer: Heads, row: int, head: int, ends_sequence: bool) -> None:
-    slot, position, together = layer.slots[row], layer.positions[row], pair(layer.keys)
-    key, value = qkv_head(layer, row, layer.heads + head), qkv_head(layer, row, layer.heads + layer.kv_heads + head)
+def _as_cached(layer: Heads, row: int, head: int, scale: float) -> Pointer:
+    """Round a head to the cache's type, in place."""
+    source = qkv_head(layer, row, head)
+    cached = retyped(source, layer.keys)
+    if is_quantized(cached):
+        for dim in range(0, layer.head_dim, LANES):
+            store(cached + dim, load(source + dim) / scale)
+    return cached
+
+
+@inlined
+def _write(op: RopeWrite, row: int, head: int, ends_sequence: bool) -> None:
+    layer = op.layer
+    slot, position, together = layer.slots[row], layer.positions[row], pair(layer.qkv)
+    key = _as_cached(layer, row, layer.heads + head, op.key_scale)
+    value = _as_cached(layer, row, layer.heads + layer.kv_heads + head, op.value_scale)
     keys, in_pair = _key_column(layer, row, head), position & (together - 1)
     for dim in range(0, layer.head_dim, together):
         for index in range(together):

@@ -1,17 +1,19 @@
-"""`sample` and `score`: a few vector passes over a row of logits, and no sort."""
+"""`mask`, `sample` and `score`: a few vector passes over a row of logits, and no sort."""
 
 import math
 
 import numpy as np
 
 from ekiden.worker.kernels.cpu.native.exponential import LOG2_E, exp2
-from ekiden.worker.kernels.cpu.native.pointers import Pointer, address_of, load_first, pointer_to
+from ekiden.worker.kernels.cpu.native.pointers import Pointer, address_of, load_first, pointer_to, store_first
 from ekiden.worker.kernels.cpu.native.target import inlined, kernel
+from ekiden.worker.kernels.cpu.native.task import Task
 from ekiden.worker.kernels.cpu.native.vectors import (
     Vector,
     bitmask,
     count_true,
     first,
+    from_bitmask,
     greatest,
     lane,
     lane_numbers,
@@ -21,7 +23,7 @@ from ekiden.worker.kernels.cpu.native.vectors import (
     total,
     where,
 )
-from ekiden.worker.kernels.cpu.program import LANES, Sample, Score
+from ekiden.worker.kernels.cpu.program import LANES, Mask, Sample, Score
 from ekiden.worker.kernels.ops import DRAW, NOT_FINITE
 
 _DRAW_BYTES = DRAW.itemsize
@@ -31,6 +33,14 @@ _KEY, _TEMPERATURE, _TOP_P, _MIN_P, _TOP_K = (
 )
 _MAX_NOISE = 23.0
 _MAX_UNIFORM = 1 - 2.0**-24
+
+
+@kernel
+def mask(op: Mask, row: int, _: Task) -> None:
+    logits, allowed = op.logits + op.rows[row] * op.stride, op.allowed + row * op.words
+    for token in range(0, op.vocab, LANES):
+        bits, left = allowed[token >> 5] >> (token & 31) if token >> 5 < op.words else 0, op.vocab - token
+        store_first(logits + token, where(from_bitmask(bits), load_first(logits + token, left), -math.inf), left)
 
 
 @inlined
@@ -168,17 +178,17 @@ def _just_below(logits: Pointer, vocab: int, bound: float) -> float:
 
 
 @kernel
-def sample(op: Sample, row: int, member: int) -> None:
+def sample(op: Sample, row: int, task: Task) -> None:
     logits, draw = op.logits + row * op.stride, address_of(op.draws) + row * _DRAW_BYTES
     token = _likeliest(logits, op.vocab)
     if token != NOT_FINITE and pointer_to(draw + _TEMPERATURE, np.float32)[0] > 0:
-        token = _draw(logits, op.vocab, logits[token], draw, op.heaps + member * op.vocab)
+        token = _draw(logits, op.vocab, logits[token], draw, op.heaps + task.member * op.vocab)
     op.out[row] = token
     op.last_tokens[op.slots[row]] = max(token, 0)
 
 
 @kernel
-def score(op: Score, row: int) -> None:
+def score(op: Score, row: int, _: Task) -> None:
     logits, given = op.logits + op.rows[row] * op.stride, max(op.tokens[op.rows[row]], 0)
     logprobs, ids = op.logprobs + row * (1 + op.top), op.ids + row * (1 + op.top)
     best = logits[max(_likeliest(logits, op.vocab), 0)]

@@ -19,6 +19,7 @@ X86 = TRIPLE.startswith("x86")
 ARM = TRIPLE.startswith(("aarch64", "arm64"))
 AVX512 = _has("avx512f", "avx512dq")
 BF16_DOT = _has("avx512f", "avx512bf16")
+INT8_DOT = _has("avx512f", "avx512vnni")
 # Without these, LLVM would call a runtime library for each lane.
 FMA = not X86 or _has("fma")
 HALF_CONVERSION = ARM or _has("f16c")

@@ -10,7 +10,6 @@ close before the thread has reported its task. So a thread that was descheduled 
 
 import numpy as np
 
-from ekiden.worker.kernels.cpu import program
 from ekiden.worker.kernels.cpu.native.atomics import (
     atomic_add,
     atomic_load,
@@ -23,22 +22,17 @@ from ekiden.worker.kernels.cpu.native.atomics import (
     unlock,
     wake_all,
 )
-from ekiden.worker.kernels.cpu.native.attention import attention
-from ekiden.worker.kernels.cpu.native.matmul import matmul
-from ekiden.worker.kernels.cpu.native.pointers import Pointer, address_of, pointer_to, prefetch, prefetch_to_write, read
-from ekiden.worker.kernels.cpu.native.rowwise import add_norm, embed, gather, rope_write
-from ekiden.worker.kernels.cpu.native.sampling import sample, score
+from ekiden.worker.kernels.cpu.native.pointers import Pointer, pointer_to, prefetch, prefetch_to_write, read
 from ekiden.worker.kernels.cpu.native.target import inlined, kernel
-from ekiden.worker.kernels.cpu.native.task import Task, Upcoming
+from ekiden.worker.kernels.cpu.native.task import Task, Upcoming, call_kernel
 from ekiden.worker.kernels.cpu.program import (
     CLOSED,
     CONDITION,
     ENTRY,
     ENTRY_BYTES,
-    HEADER_WORDS,
+    HEADER_BYTES,
     MEMBERS,
     MUTEX,
-    PANEL,
     PHASE,
     QUEUES,
     ROWS,
@@ -58,15 +52,12 @@ _CACHE_LINE, _SPIN_BYTES, _IDLE_BYTES = 64, 512, 256 << 10
 
 
 @kernel
-def work(team: Pointer, member: int, entry: int, rows: int, spans: int, like: Pointer) -> None:
-    """Member 0 starts the program at `entry` and returns at its end. The others return when the team is closed.
-
-    `like` is never read: its type is the model's dtype.
-    """
+def work(team: Pointer, member: int, entry: int, rows: int, spans: int) -> None:
+    """Member 0 starts the program at `entry` and returns at its end. The others return when the team is closed."""
     if member == 0:
         team[ROWS], team[SPANS] = rows, spans
-        _open(team, member, entry, like)
-    members, next_panel, fetched = team[MEMBERS], like, 0
+        _open(team, member, entry)
+    members, next_panel, fetched = team[MEMBERS], 0, 0
     while True:
         phase = atomic_load(team + PHASE)
         if atomic_load(team + CLOSED) if member else not atomic_load(team + ENTRY):
@@ -83,12 +74,12 @@ def work(team: Pointer, member: int, entry: int, rows: int, spans: int, like: Po
                     break
                 if compare_and_swap(queue, state, state + 1):
                     entry = atomic_load(team + ENTRY)
-                    next_panel, fetched = _run(team, member, entry, index, index + 1 == end, like), 0
+                    next_panel, fetched = _run(team, member, entry, index, index + 1 == end), 0
                     finished += 1
         if finished and atomic_add(team + UNFINISHED, -finished) == finished:
-            _open(team, member, entry + ENTRY_BYTES, like)
+            _open(team, member, entry + ENTRY_BYTES)
         else:
-            fetched = _wait(team, phase, address_of(next_panel), fetched)
+            fetched = _wait(team, phase, next_panel, fetched)
 
 
 @inlined
@@ -102,19 +93,18 @@ def _share(team: Pointer, member: int, tasks: int) -> tuple[int, int]:
 
 
 @inlined
-def _count_blocks(team: Pointer, header: Header) -> int:
-    return int((team[ROWS] + header.block_rows - 1) // header.block_rows if header.block_rows else team[SPANS])
+def _count_tasks(header: Header) -> int:
+    return int((header.rows[0] + header.block_rows - 1) // header.block_rows * header.parts) if header.kernel else 0
 
 
 @kernel
-def _open(team: Pointer, member: int, entry: int, like: Pointer) -> None:
+def _open(team: Pointer, member: int, entry: int) -> None:
     while True:
-        header = read(pointer_to(entry, np.int64), Header, like)
-        tasks = _count_blocks(team, header) * header.parts
+        tasks = _count_tasks(read(entry, Header))
         if tasks != 1:
             break
         # Not worth anyone else's attention.
-        _run(team, member, entry, np.int64(0), np.bool_(True), like)
+        _run(team, member, entry, np.int64(0), np.bool_(True))
         entry += ENTRY_BYTES
     atomic_store(team + UNFINISHED, tasks)
     atomic_store(team + ENTRY, entry if tasks else 0)
@@ -154,31 +144,14 @@ def _wait(team: Pointer, phase: int, next_panel: int, fetched: int) -> int:
 
 
 @kernel
-def _run(team: Pointer, member: int, entry: int, index: int, last: bool, like: Pointer) -> Pointer:
+def _run(team: Pointer, member: int, entry: int, index: int, last: bool) -> int:
     """Run one task, and return where this thread will begin the next matmul."""
-    header, op = read(pointer_to(entry, np.int64), Header, like), pointer_to(entry, np.int64) + HEADER_WORDS
-    block, part = divmod(index, header.parts)
-    first_row, end_row = block * header.block_rows, min((block + 1) * header.block_rows, team[ROWS])
-    upcoming = _upcoming(team, member, entry, header)
-    task = Task(block, part, header.parts, first_row, end_row, last, member, upcoming)
-    if header.kind == program.MATMUL:
-        matmul(read(op, program.Matmul, like), task)
-    elif header.kind == program.ATTENTION:
-        attention(read(op, program.Attention, like), task)
-    else:
-        for row in range(first_row, end_row):
-            if header.kind == program.ADD_NORM:
-                add_norm(read(op, program.AddNorm, like), row)
-            elif header.kind == program.ROPE_WRITE:
-                rope_write(read(op, program.RopeWrite, like), row, team[ROWS])
-            elif header.kind == program.EMBED:
-                embed(read(op, program.Embed, like), row)
-            elif header.kind == program.GATHER:
-                gather(read(op, program.Gather, like), row)
-            elif header.kind == program.SAMPLE:
-                sample(read(op, program.Sample, like), row, member)
-            else:
-                score(read(op, program.Score, like), row)
+    header = read(entry, Header)
+    (block, part), rows = divmod(index, header.parts), header.rows[0]
+    first_row, end_row = block * header.block_rows, min((block + 1) * header.block_rows, rows)
+    upcoming: Upcoming = _upcoming(team, member, entry, header)
+    task = Task(block, part, header.parts, first_row, end_row, rows, last, member, upcoming)
+    call_kernel(header.kernel, entry + HEADER_BYTES, task)
     return upcoming.panel
 
 
@@ -186,7 +159,7 @@ def _run(team: Pointer, member: int, entry: int, index: int, last: bool, like: P
 def _upcoming(team: Pointer, member: int, entry: int, header: Header) -> Upcoming:
     first_span, end_span = _share(team, member, team[SPANS])
     return Upcoming(
-        header.next_strips + _share(team, member, header.next_panels)[0] * PANEL * header.next_depth,
+        header.next_strips + _share(team, member, header.next_panels)[0] * header.next_panel_bytes,
         entry + header.to_attention * ENTRY_BYTES if header.to_attention else 0,
         first_span,
         end_span,

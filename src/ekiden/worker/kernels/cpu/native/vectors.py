@@ -100,6 +100,17 @@ def first(_: Any, count: Any) -> Lowering:
 
 
 @intrinsic
+def from_bitmask(_: Any, bits: Any) -> Lowering:
+    """Lane i is bit i."""
+    return flags(types.int64), lambda _, builder, __, values: builder.bitcast(builder.trunc(values[0], I16), FLAGS)
+
+
+@intrinsic
+def absolute(_: Any, vector: Any) -> Lowering:
+    return floats(floats), lambda _, builder, __, values: call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, *values)
+
+
+@intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Lowering:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return emit_fma(builder, *_as_vectors(context, builder, floats, values, signature.args))

@@ -1,0 +1,89 @@
+"""What some models add to the plain decoder: each is near the reference, and has the same bits however it is run."""
+
+import numpy as np
+import pytest
+import torch
+
+from ekiden.core.spec.model import Experts
+from ekiden.core.spec.quantization import Quantization
+from tests.cpu.harness import CONFIG, Model, make_batch, random_prompts
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = random_prompts(301, 1, 77, 130)
+EXPERTS = Experts(count=19, active=3, size=88, normalize=False, layers=(0, 1))
+INT8 = Quantization("int8", "channel", at_load=True)
+FEATURES = {
+    "windows": {"windows": (40, None)},
+    "narrow and wide windows": {"windows": (2, 150), "heads": 2},
+    "first key": {"cached": {"first_key": 1}},
+    "gemma": {"activation": "gelu_tanh", "embedding_scale": 8.49, "attention_scale": 0.3, "branch_norms": True},
+    "experts": {"experts": EXPERTS},
+    "normalized experts": {"experts": Experts(count=4, active=2, size=40, normalize=True, layers=(1,))},
+    "fp8 cache": {"fp8_cache": True, "windows": (70, None), "cached": {"key_scale": 0.3, "value_scale": 0.07}},
+    "int8": {"quantization": INT8},
+    "int8 experts": {"quantization": INT8, "experts": EXPERTS},
+}
+# Of the mean error, where a rounding to 8 bits may go either way or the reference does without it.
+TOLERANCES = {"fp8 cache": 1e-4, "int8": 0.02, "int8 experts": 0.02}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_feature_matches_the_reference(feature):
+    changes = FEATURES[feature]
+    with Model("cpu", torch.float32, **changes) as model, Model("reference", torch.float32, **changes) as reference:
+        for result, expected in zip(model.run(PROMPTS, 100), reference.run(PROMPTS, 100), strict=True):
+            if feature in TOLERANCES:
+                assert (result - expected).abs().mean() < TOLERANCES[feature]
+            else:
+                torch.testing.assert_close(result, expected, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_feature_keeps_its_bits(feature):
+    results = []
+    for threads, block, chunk in ((2, 32, 512), (1, 16, 1), (3, 64, 7), (2, 128, 100)):
+        with Model("cpu", torch.bfloat16, threads, block, **FEATURES[feature]) as model:
+            results.append(model.run(PROMPTS, chunk))
+    assert all(all(map(torch.equal, result, results[0])) for result in results)
+
+
+def test_an_expert_with_more_rows_than_a_block_holds():
+    changes = {"experts": Experts(count=3, active=2, size=1600, normalize=True, layers=(0,))}
+    with Model("cpu", torch.float32, **changes) as model, Model("reference", torch.float32, **changes) as reference:
+        torch.testing.assert_close(model.run(PROMPTS, 512), reference.run(PROMPTS, 512), atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("feature", ["experts", "int8 experts"])
+def test_a_nan_passes_through_the_experts_of_its_own_row_alone(feature):
+    with Model("cpu", torch.float32, **FEATURES[feature]) as model:
+        ops, (_, (layer, _), _, head) = model.ops, vars(model.decoder.weights).values()
+        x, out = ops.buffer(CONFIG["hidden_size"]), ops.buffer(CONFIG["hidden_size"])
+        ops.record(lambda: ops.experts(x, layer.router, layer.gate_up, layer.down, out), model.cache, head)
+        x.normal_(generator=torch.Generator().manual_seed(0))[1, 70] = torch.nan
+        ops.replay(make_batch([(0, 0, [0] * 3)]))
+        assert out[1].isnan().all() and out[[0, 2]].isfinite().all()
+
+
+def test_add_norm_without_a_weight_copies_into_some_columns():
+    with Model("cpu", torch.bfloat16) as model:
+        ops = model.ops
+        residual, delta, wide = ops.buffer(72), ops.buffer(72), ops.buffer(3 * 72)
+        ops.record(
+            lambda: ops.add_norm(residual, delta, None, wide[:, 72:144]), model.cache, model.decoder.weights.head
+        )
+        generator, expected = torch.Generator().manual_seed(0), torch.zeros_like(wide)
+        expected[:5, 72:144] = (residual.normal_(generator=generator) + delta.normal_(generator=generator))[:5]
+        ops.replay(make_batch([(0, 0, [0] * 5)]))
+        assert torch.equal(wide, expected)
+
+
+@pytest.mark.parametrize("words", [20, 32, 40])
+def test_mask_matches_the_reference(words):
+    with Model("cpu", torch.float32) as model, Model("reference", torch.float32) as reference:
+        logits = torch.randn(6, CONFIG["vocab_size"], generator=torch.Generator().manual_seed(0))
+        allowed = np.random.default_rng(0).integers(-(2**31), 2**31, (3, words), np.int32)
+        rows, expected = np.array([4, 0, 2], np.int32), logits.clone()
+        model.ops.mask(logits, rows, allowed)
+        reference.ops.mask(expected, rows, allowed)
+        assert torch.equal(logits, expected)
