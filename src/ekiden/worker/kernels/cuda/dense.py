@@ -6,11 +6,13 @@ import torch
 import triton
 from torch import Tensor
 
+from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.cuda import rowwise
+from ekiden.worker.kernels.cuda.fp8 import Rounded, WeightScales, whole_blocks
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch
 from ekiden.worker.kernels.cuda.matmul import Linear, multiply
 from ekiden.worker.kernels.cuda.step import Needs, StepInputs
-from ekiden.worker.kernels.ops import Backend, Cache, Scales, Setup
+from ekiden.worker.kernels.ops import FP8, Backend, Cache, Scales, Setup
 
 
 class DenseOps(Backend[Linear]):
@@ -21,6 +23,7 @@ class DenseOps(Backend[Linear]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._gpu = Gpu.of(setup.device)
+        self._rooms: dict[tuple[object, ...], Rounded] = {}
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, scales: Scales | None = None
@@ -29,9 +32,18 @@ class DenseOps(Backend[Linear]):
             # With gate and up side by side, every tile holds both halves of its outputs.
             return torch.stack(rows.chunk(2, -2), dim=-2).flatten(-3, -2) if gated else rows
 
-        scales = scales and scales._replace(weight=arranged(scales.weight))
+        if scales and weight.dtype != FP8:
+            raise StartupError(f"the cuda kernels take no {str(weight.dtype).removeprefix('torch.')} weights; try fp8")
+        if scales and not self._gpu.fp8:
+            weight, scales = scales.widen(weight).to(self.setup.dtype), None
         gate = self.setup.spec.activation if gated else None
-        return Linear(arranged(weight), None if bias is None else arranged(bias[:, None])[:, 0], gate, scales)
+        weight, bias = arranged(weight), None if bias is None else arranged(bias[:, None])[:, 0]
+        if scales is None:
+            return Linear(weight, bias, gate, None)
+        weight, factors = whole_blocks(weight), WeightScales.of(scales._replace(weight=arranged(scales.weight)))
+        if weight.ndim == 2:
+            self._room(weight, factors)  # now, before the cache takes what memory is left
+        return Linear(weight, bias, gate, factors)
 
     def embed(self, table: Linear, out: Tensor) -> None:
         scale = torch.tensor(self.setup.spec.embedding_scale, dtype=out.dtype).item()
@@ -46,10 +58,26 @@ class DenseOps(Backend[Linear]):
         delta_weight: Tensor | None = None,
     ) -> None:
         eps = self.setup.spec.norm_eps
-        self._rowwise(rowwise.add_norm, residual, delta, delta_weight, weight, out, EPS=eps, STRIDE=out.stride(0))
+        self._rowwise(rowwise.add_norm, residual, delta, delta_weight, weight, out, None, EPS=eps, STRIDE=out.stride(0))
 
     def matmul(self, x: Tensor, matrix: Linear, out: Tensor) -> None:
-        self._launches.append((Needs.NARROW, multiply(self._gpu, self._step.rows, self._step.size, x, matrix, out)))
+        step = self._step
+        inputs = self._rounded(x, matrix.weight, matrix.scales) if matrix.scales else x
+        self._launches.append((Needs.NARROW, multiply(self._gpu, step.rows, step.size, inputs, matrix, out)))
+
+    def _room(self, weight: Tensor, scales: WeightScales) -> Rounded:
+        """Products of one kind take turns with one buffer for their rounded inputs."""
+        kind = weight.shape[-1], scales.scaling, scales.fixed is None
+        if kind not in self._rooms:
+            self._rooms[kind] = Rounded.room(self.setup.max_rows, weight, scales)
+        return self._rooms[kind]
+
+    def _rounded(self, x: Tensor, weight: Tensor, scales: WeightScales) -> Rounded:
+        """`x` in FP8, good until the next call."""
+        step, rounded = self._step, self._room(weight, scales)
+        if not (self._launches and rowwise.absorb_rounding(self._launches[-1][1], x, rounded, scales)):
+            self._launches.append((Needs.NARROW, rowwise.rounding(self._gpu, step.rows, step.size, x, rounded, scales)))
+        return rounded
 
     def _add(self, kernel: Any, grid: tuple[int, ...], *args: Any, level: Needs = Needs.NARROW, **options: Any) -> None:
         self._launches.append((level, Launch(self._gpu, kernel, grid, *args, **options)))

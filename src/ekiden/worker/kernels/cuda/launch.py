@@ -15,13 +15,15 @@ class Gpu(NamedTuple):
     processors: int
     shared_bytes: int  # that one program can have
     hopper: bool  # has dependent launch, the tensor copy engine and matrix products by groups of warps
+    fp8: bool = True  # has FP8 arithmetic
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
         if device.type != "cuda":  # Triton's interpreter
             return cls(processors=4, shared_bytes=227 * 1024, hopper=False)
         properties: Any = torch.cuda.get_device_properties(device)  # torch's stub lacks a field
-        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major == 9)
+        hopper, fp8 = properties.major == 9, (properties.major, properties.minor) >= (8, 9)
+        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin, hopper, fp8)
 
 
 class Launch:

@@ -9,43 +9,47 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ekiden.worker.kernels.cuda.epilogue import activate, store
+from ekiden.worker.kernels.cuda.fp8 import Rounded, WeightScales, add_block, load_scales, scale_sums
 from ekiden.worker.kernels.cuda.hopper.matmul import preloading, strips
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch, await_inputs
 from ekiden.worker.kernels.cuda.tiles import choose_tile
-from ekiden.worker.kernels.ops import Scales
 
 
 class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]; if gated, the rows of gate and up alternate
     bias: Tensor | None
     gate: str | None  # the activation, if gated
-    scales: Scales | None
+    scales: WeightScales | None
 
 
-def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor, matrix: Linear, out: Tensor) -> Launch:
+def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor | Rounded, matrix: Linear, out: Tensor) -> Launch:
     """`rows` holds the number of rows, on the device; the tile and the grid suit `most_rows`."""
-    weight, bias, gate, _ = matrix
+    weight, bias, gate, scales = matrix
     (outputs, inputs), gated = weight.shape, gate is not None
-    tile = choose_tile(gpu, most_rows, outputs, inputs, x.element_size(), out.element_size() / (1 + gated))
+    factors = None
+    if isinstance(x, Rounded):
+        assert scales
+        x, factors = x.values, x.factors(scales)
+    tile = choose_tile(gpu, most_rows, weight, scales, out.element_size() / (1 + gated))
     grid = (triton.cdiv(outputs, tile.outputs), triton.cdiv(most_rows, tile.rows))
     options = {
-        "N": outputs, "K": inputs, "STRIDE": out.stride(0), "GATE": gate,
+        "N": outputs, "K": inputs, "STRIDE": out.stride(0), "GATE": gate, "SCALING": scales and scales.scaling,
         "TM": tile.rows, "TN": tile.outputs, "TK": tile.inputs, "num_warps": tile.warps,
     }  # fmt: skip
     if tile.kernel == "preloading":
         operands = strips(x[:most_rows], tile.rows, tile.inputs), strips(weight, tile.outputs, tile.inputs)
         # Uncapped, a program would claim all registers, and keep the small kernels off its processor.
         options |= {"STAGES": tile.stages, "maxnreg": 96}
-        return Launch(gpu, preloading, grid[:1], rows, *operands, bias, out, None, **options)
+        return Launch(gpu, preloading, grid[:1], rows, *operands, factors, bias, out, None, **options)
     options["num_stages"] = tile.stages
     if tile.kernel == "streaming":
-        return Launch(gpu, streaming, grid, rows, x, weight, bias, out, **options)
+        return Launch(gpu, streaming, grid, rows, x, weight, factors, bias, out, **options)
     describe = TensorDescriptor.from_tensor
     x_tiles, weight_tiles = describe(x, [tile.rows, tile.inputs]), describe(weight, [tile.outputs, tile.inputs])
-    # A tile of float32 logits would not fit in shared memory beside the stages.
+    # A tile of float32 results would not fit in shared memory beside the stages.
     out_tiles = None if out.dtype == torch.float32 else describe(out, [tile.rows, tile.outputs >> gated])
     programs = (min(gpu.processors, grid[0] * grid[1]),)
-    return Launch(gpu, persistent, programs, rows, x_tiles, weight_tiles, bias, out, out_tiles, **options)
+    return Launch(gpu, persistent, programs, rows, x_tiles, weight_tiles, factors, bias, out, out_tiles, **options)
 
 
 def absorb_rope_write(product: Launch, qkv: Tensor, tables: tuple[Tensor, ...], head_dim: int, **sizes: int) -> bool:
@@ -58,14 +62,14 @@ def absorb_rope_write(product: Launch, qkv: Tensor, tables: tuple[Tensor, ...], 
 
 @triton.jit
 def streaming(
-    row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, N: tl.constexpr,
-    K: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr,
-    EARLY: tl.constexpr,
+    row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, factors: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr,
+    TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """For few rows, where reading the weights is all the work: they are the matrix unit's wide operand."""
     rows, first_row, first_output = tl.load(row_count), tl.program_id(1) * TM, tl.program_id(0) * TN
-    row, k = first_row + tl.arange(0, TM), tl.arange(0, TK)
-    weight_rows = weight + tl.minimum(first_output + tl.arange(0, TN), N - 1).to(tl.int64)[:, None] * K
+    row, output, k = first_row + tl.arange(0, TM), first_output + tl.arange(0, TN), tl.arange(0, TK)
+    weight_rows = weight + tl.minimum(output, N - 1).to(tl.int64)[:, None] * K
     await_inputs(EARLY)
     if first_row < rows:
         x_rows, live = x + row.to(tl.int64)[None, :] * K, row[None, :] < rows
@@ -74,17 +78,24 @@ def streaming(
             inside = (first + k < K) | (K % TK == 0)
             weights = tl.load(weight_rows + (first + k)[None, :], inside[None, :], 0.0, eviction_policy="evict_first")
             inputs = tl.load(x_rows + (first + k)[:, None], inside[:, None] & live, 0.0)
-            sums = tl.dot(weights, inputs, sums, input_precision="ieee")
-        values = activate(tl.trans(sums), bias, first_output + tl.arange(0, TN), N, GATE)
+            if SCALING == "blocks":
+                of_rows, of_outputs = load_scales(factors, first // TK, row, output, N)
+                sums = add_block(sums, tl.dot(weights, inputs), of_outputs, of_rows)
+            else:
+                sums = tl.dot(weights, inputs, sums, input_precision="ieee")
+        sums = tl.trans(sums)
+        if SCALING == "rows":
+            sums = scale_sums(sums, *load_scales(factors, 0, row, output, N))
+        values = activate(sums, bias, output, N, GATE)
         column = tl.program_id(0) * values.shape[1] + tl.arange(0, values.shape[1])
         store(out, values, row, column, rows, N if GATE is None else N // 2, STRIDE)
 
 
 @triton.jit
 def persistent(
-    row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, out_tiles: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
-    TK: tl.constexpr, EARLY: tl.constexpr,
+    row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, factors: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    out_tiles: tl.tensor, N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr,
+    SCALING: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """For many rows: one program a processor, fed by the copy engine."""
     BAND: tl.constexpr = 2048 // TM  # tiles go down a band of rows before they go across, which keeps it in L2
@@ -96,12 +107,19 @@ def persistent(
         band_start, in_band = tile // (BAND * COLUMNS) * BAND, tile % (BAND * COLUMNS)
         height = tl.minimum(tile_rows - band_start, BAND)
         first_row, column = (band_start + in_band % height) * TM, in_band // height
+        row, output = first_row + tl.arange(0, TM), column * TN + tl.arange(0, TN)
         sums = tl.zeros((TM, TN), tl.float32)
         for first in range(0, K, TK):
-            sums = tl.dot(x.load([first_row, first]), weight.load([column * TN, first]).T, sums)
-        values = activate(sums, bias, column * TN + tl.arange(0, TN), N, GATE)
+            inputs, weights = x.load([first_row, first]), weight.load([column * TN, first]).T
+            if SCALING == "blocks":
+                sums = add_block(sums, tl.dot(inputs, weights), *load_scales(factors, first // TK, row, output, N))
+            else:
+                sums = tl.dot(inputs, weights, sums)
+        if SCALING == "rows":
+            sums = scale_sums(sums, *load_scales(factors, 0, row, output, N))
+        values = activate(sums, bias, output, N, GATE)
         if out_tiles is None:
             columns = column * values.shape[1] + tl.arange(0, values.shape[1])
-            store(out, values, first_row + tl.arange(0, TM), columns, rows, N if GATE is None else N // 2, STRIDE)
+            store(out, values, row, columns, rows, N if GATE is None else N // 2, STRIDE)
         else:
             out_tiles.store([first_row, column * values.shape[1]], values.to(out.dtype.element_ty))

@@ -2,8 +2,31 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ekiden.worker.kernels.cuda.launch import await_inputs
+from ekiden.worker.kernels.cuda.fp8 import Rounded, WeightScales, store_rounded
+from ekiden.worker.kernels.cuda.launch import Gpu, Launch, await_inputs
+
+_MOST_PIECE_VALUES = 4096
+
+
+def rounding(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor, rounded: Rounded, scales: WeightScales) -> Launch:
+    """Rounds `x` to FP8 for a product with weights that have these scales."""
+    width = x.shape[1]
+    piece = triton.next_power_of_2(width)
+    if scales.scaling == "blocks" or scales.fixed:
+        piece = min(piece, _MOST_PIECE_VALUES)
+    options = {"WIDTH": width, "PIECE": piece, "SCALING": scales.scaling, "num_warps": min(max(piece // 1024, 1), 16)}
+    return Launch(gpu, round_rows, (most_rows, triton.cdiv(width, piece)), rows, x, rounded.target(scales), **options)
+
+
+def absorb_rounding(producer: Launch, x: Tensor, rounded: Rounded, scales: WeightScales) -> bool:
+    """Have the norm that makes `x` round it too."""
+    if producer.kernel is not add_norm or producer.args[-2] is not x:
+        return False
+    producer.args = (*producer.args[:-1], rounded.target(scales))
+    producer.options["SCALING"] = scales.scaling
+    return True
 
 
 @triton.jit
@@ -34,8 +57,10 @@ def _normed(x: tl.tensor, gain: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexp
 @triton.jit
 def add_norm(
     rows: tl.tensor, residual: tl.tensor, delta: tl.tensor, delta_weight: tl.tensor, weight: tl.tensor, out: tl.tensor,
-    EPS: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
+    target: tl.tensor, EPS: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    EARLY: tl.constexpr, SCALING: tl.constexpr = None,
 ) -> None:  # fmt: skip
+    """Given `SCALING`, this also does the work of `round_rows`."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     live, inside, at = row < tl.load(rows), column < WIDTH, row * WIDTH + column
     gain = None if weight is None else tl.load(weight + column, inside & live, 0.0)
@@ -46,4 +71,19 @@ def add_norm(
         if delta is not None:
             x = (x.to(tl.float32) + _normed(tl.load(delta + at, inside, 0.0), delta_gain, EPS, WIDTH)).to(x.dtype)
             tl.store(residual + at, x, inside)
-        tl.store(out + row * STRIDE + column, _normed(x, gain, EPS, WIDTH).to(x.dtype), inside)
+        normed = _normed(x, gain, EPS, WIDTH).to(x.dtype)
+        tl.store(out + row * STRIDE + column, normed, inside)
+        if SCALING is not None:
+            store_rounded(target, normed, row, 0, WIDTH, SCALING)
+
+
+@triton.jit
+def round_rows(
+    rows: tl.tensor, x: tl.tensor, target: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr, SCALING: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * PIECE
+    live, column = row < tl.load(rows), first + tl.arange(0, PIECE)
+    await_inputs(EARLY, live)
+    if live:
+        store_rounded(target, tl.load(x + row * WIDTH + column, column < WIDTH, 0.0), row, first, WIDTH, SCALING)

@@ -2,8 +2,10 @@
 
 from typing import Literal, NamedTuple
 
+from torch import Tensor
 from triton import cdiv
 
+from ekiden.worker.kernels.cuda.fp8 import BLOCK, WeightScales
 from ekiden.worker.kernels.cuda.hopper.matmul import STRIP
 from ekiden.worker.kernels.cuda.launch import Gpu
 
@@ -61,7 +63,10 @@ def _preloading_tile(gpu: Gpu, rows: int, outputs: int, inputs: int) -> Tile:
     return Tile("preloading", rows, width, depth, min(stages, cdiv(inputs, depth)))
 
 
-def choose_tile(gpu: Gpu, rows: int, outputs: int, inputs: int, input_bytes: int, output_bytes: float) -> Tile:
+def choose_tile(gpu: Gpu, rows: int, weight: Tensor, scales: WeightScales | None, output_bytes: float) -> Tile:
+    (outputs, inputs), input_bytes = weight.shape, weight.element_size()
+    if scales:
+        return Tile("streaming", 16, 64, BLOCK.value, 4) if rows <= 16 else Tile("persistent", 64, 128, BLOCK.value, 3)
     if input_bytes == 4:
         return Tile("streaming", 16, 64, 32, 3)
     if gpu.hopper and rows <= _MOST_PRELOADING_ROWS and inputs % STRIP.value == 0:

@@ -94,7 +94,8 @@ def _multiply(
 
 @gluon.jit
 def preloading(
-    row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, tables: tl.tensor,
+    row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, factors: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    tables: tl.tensor, SCALING: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
     TK: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr, HEADS: tl.constexpr = 0, KV_HEADS: tl.constexpr = 0,
     PAGE: tl.constexpr = 0, PAGE_STRIDE: tl.constexpr = 0, TABLE_WIDTH: tl.constexpr = 0,
