@@ -12,7 +12,7 @@ from ekiden.worker.kernels.cuda.fp8 import Rounded, WeightScales, whole_blocks
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch
 from ekiden.worker.kernels.cuda.matmul import Linear, multiply
 from ekiden.worker.kernels.cuda.step import Needs, StepInputs
-from ekiden.worker.kernels.ops import FP8, Backend, Cache, Scales, Setup
+from ekiden.worker.kernels.ops import FP8, SCALE_BLOCK, Backend, Cache, Scales, Setup
 
 
 class DenseOps(Backend[Linear]):
@@ -84,6 +84,6 @@ class DenseOps(Backend[Linear]):
 
     def _rowwise(self, kernel: Any, *args: Any, **options: Any) -> None:
         width = self.setup.spec.hidden_size
-        padded = triton.next_power_of_2(width)
+        padded = max(triton.next_power_of_2(width), SCALE_BLOCK)  # rounded inputs come in whole blocks
         options |= {"WIDTH": width, "PADDED": padded, "num_warps": min(max(padded // 512, 1), 16)}
         self._add(kernel, (self._step.size,), self._step.rows, *args, **options)

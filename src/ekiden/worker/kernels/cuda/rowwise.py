@@ -13,7 +13,7 @@ _MOST_PIECE_VALUES = 4096
 def rounding(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor, rounded: Rounded, scales: WeightScales) -> Launch:
     """Rounds `x` to FP8 for a product with weights that have these scales."""
     width = x.shape[1]
-    piece = triton.next_power_of_2(width)
+    piece = triton.next_power_of_2(rounded.values.shape[1])
     if scales.scaling == "blocks" or scales.fixed:
         piece = min(piece, _MOST_PIECE_VALUES)
     options = {"WIDTH": width, "PIECE": piece, "SCALING": scales.scaling, "num_warps": min(max(piece // 1024, 1), 16)}
