@@ -12,7 +12,9 @@ import torch
 
 from ekiden.core.config import KvCacheConfig
 from ekiden.core.errors import StartupError
-from ekiden.worker.memory.arena import allocate_arena, share_arena
+from ekiden.worker.memory import wire
+from ekiden.worker.memory.arena import SharedArena, allocate_arena, share_arena
+from ekiden.worker.memory.copier import Copier
 from ekiden.worker.memory.exporter import Exporter
 from tests.memory.peers import HOST, PAGES, Reader, altered, decode, make_arena, make_setup, mapped_arenas, wait_until
 from tests.support.backends import needs_gpu
@@ -41,6 +43,31 @@ def test_the_named_pages_arrive_and_no_others(export, keep, theirs, ours, tcp_on
     assert reader.holds(1, pairs)
     transport = "shared" if theirs == ours and not tcp_only else "tcp"
     assert reader.copier.bytes_by_transport == {transport: len(pairs) * reader.arena.page_bytes}
+
+
+@both_transports
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_page_is_opaque_bytes_of_any_dtype_and_as_few_as_256(keep, new_folder, device, tcp_only):
+    def recut(arena):
+        return SharedArena(arena.tensor.view(torch.float8_e4m3fn).view(-1, 256), os.dup(arena.descriptor))
+
+    theirs, ours, pairs = recut(make_arena(1, device)), recut(make_arena(2, device)), scattered(100)
+    expected = ours.tensor.view(torch.uint8).clone()
+    for source, target in pairs:
+        expected[target] = theirs.tensor.view(torch.uint8)[source]
+    assert expected[0].ne(ours.tensor.view(torch.uint8)[0]).any()  # also waits for a GPU
+    copier = keep(Copier(ours, tcp_only))
+    copier.read("ticket", "owner", HOST, keep(Exporter(theirs, new_folder(), None, True)).source, pairs)
+    wait_until(lambda: copier.finished() == [("ticket", True)])
+    assert torch.equal(ours.tensor.view(torch.uint8), expected)
+
+
+def test_a_page_that_is_reused_while_it_is_sent_does_not_break_a_guarded_link(keep, new_folder, monkeypatch):
+    """Its lease is revoked, which is the verdict's to say. Other reads share the link."""
+    arena, move = make_arena(1), wire._move
+    first_word = arena.tensor.view(-1).view(torch.int64).numpy()[:1]
+    monkeypatch.setattr(wire, "_move", lambda *arguments: (move(*arguments), first_word.__iadd__(1)))
+    assert keep(Reader(tcp_only=True)).read(keep(Exporter(arena, new_folder(), None, True)).source, [(0, 0)])
 
 
 def test_a_shared_arena_is_sized_as_a_private_one_and_starts_untouched():

@@ -109,8 +109,8 @@ def test_the_wire_never_shows_the_secret_and_when_guarded_no_page(export, keep, 
         streams[id(sent)] = sent
         return sent[at]
 
-    source, streams, reader = export(1, guarded).source, {}, keep(Reader(tcp_only=True))
-    path = keep(relay(source, note, note))
+    source, streams = export(1, guarded).source, {}
+    path, reader = keep(relay(source, note, note)), keep(Reader(tcp_only=True))
     assert reader.read(path.source, [(0, 0)]) and reader.read(path.source, [(0, 1)])
     requests, pages = sorted(streams.values(), key=len)
     assert decode(source).secret not in requests + pages

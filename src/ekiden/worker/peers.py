@@ -62,6 +62,7 @@ class Peers:
     def _dial(self, owner: Peer) -> _Line:
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         socket.linger = socket.sndhwm = socket.rcvhwm = 0
+        socket.tcp_keepalive = 1  # or an idle line to a host that has vanished would stay for ever
         socket.ipv6 = "[" in owner.address
         if self._cluster_key and owner.address.startswith("tcp://"):
             guard_client(socket, self._cluster_key)

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 TAG_BYTES = 16
 # A piece is still in the core's cache when the socket takes it, and the other end works on the one before.
-PIECE_BYTES = 512 << 10
+PIECE_BYTES = 1 << 20
 
 
 class FrameCipher:
