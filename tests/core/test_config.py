@@ -35,12 +35,12 @@ from ekiden.core.schema import all_settings
         ("max_beam_width: 4", "beam search"),
         ("max_beam_width: '4'", "beam search"),
         ("enable_attention_dp: true", "attention data parallelism"),
-        ("speculative_config: {relaxed_topk: 3, decoding_type: mtp}", "MTP drafts"),
-        ("speculative_config: {decoding_type: Medusa}", "Medusa drafts"),
+        ("speculative_config: {relaxed_topk: 3, decoding_type: mtp}", "drafts by MTP"),
+        ("speculative_config: {decoding_type: Medusa}", "drafts by Medusa"),
         ("speculative_config: {decoding_type: Eagle3, use_dynamic_tree: true}", "tree drafts"),
         ("speculative_config: {greedy_sampling: false}", "inexact acceptance"),
         ("cache_transceiver_config: {backend: nixl}", "NIXL.*DEFAULT"),
-        ("quant_config: {quant_algo: W4A16_AWQ}", "W4A16_AWQ quantization"),
+        ("quant_config: {quant_algo: W4A16_AWQ}", "weights in W4A16_AWQ"),
         ("quant_config: {quant_algo: FP8, exclude_modules: [lm_head]}", "exclude_modules"),
         ("kv_cache_config: {max_gpu_total_bytes: 1e9}", "a cap in bytes"),
         ("env_overrides: {CUDA_VISIBLE_DEVICES: 0}", "CUDA_VISIBLE_DEVICES"),
@@ -128,7 +128,7 @@ def test_tensorrt_llms_classes():
         speculative_config=SpeculativeConfig(decoding_type="Eagle3", speculative_model="head"),
         quantization="fp8",
     )
-    with pytest.raises(StartupError, match="MTP drafts"):
+    with pytest.raises(StartupError, match="drafts by MTP"):
         parse_options({"speculative_config": llmapi.MTPDecodingConfig(num_nextn_predict_layers=1)})
     with pytest.raises(StartupError, match="did you mean 'max_tokens'"):
         parse_options({"kv_cache_config": llmapi.KvCacheConfig(max_token=1)})

@@ -13,7 +13,15 @@ import typer
 from ekiden import StartupError, cli
 from ekiden.cli.flags import engine_flags
 from ekiden.front.text.tokenizer import Tokenizer
-from tests.front.helpers import SCRIPTED_EKIDEN, USES_COMPLETIONS, eventually, serve, submits, write_model
+from tests.front.helpers import (
+    SCRIPTED_EKIDEN,
+    USES_COMPLETIONS,
+    disaggregated,
+    eventually,
+    serve,
+    submits,
+    write_model,
+)
 
 pytestmark = USES_COMPLETIONS
 
@@ -156,6 +164,16 @@ def test_defaults_and_a_missing_template(tmp_path):
         client.completions.create(model=str(model), prompt="hi", extra_body={"top_k": 0})
         sampling = submits(model)[-1].sampling
         assert (sampling.temperature, sampling.top_k) == (0.25, 0)
+
+
+@pytest.mark.slow
+def test_members_with_no_role_take_it_from_the_clusters_file(model, tmp_path):
+    arguments = (SCRIPTED_EKIDEN, tmp_path, model, "--set", "cache_transceiver_config.backend=DEFAULT")
+    with serve(*arguments) as first, serve(*arguments) as second, disaggregated(tmp_path, [first], [second]) as front:
+        roles = {worker["id"]: worker["role"] for worker in front.wait_for_workers(2)}
+        assert roles == {first.worker()["id"]: "context", second.worker()["id"]: "generation"}
+        front.json("/v1/completions", {"prompt": list(range(10, 210))})
+        assert submits(model)[-1].fetch.peer.id == first.worker()["id"]
 
 
 @pytest.mark.slow

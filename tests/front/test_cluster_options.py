@@ -46,6 +46,11 @@ def test_a_clusters_file():
     assert cluster.member_values("context")["kv_cache_config"] == {**inherited, "max_tokens": 64}
 
 
+def test_a_member_in_both_sections_has_both_roles():
+    cluster = parse_cluster({"context_servers": {"urls": ["a:1", "a:2"]}, "generation_servers": {"urls": ["a:2"]}})
+    assert cluster.listed_roles() == {Address("a", 1): "context", Address("a", 2): "both"}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -64,6 +69,7 @@ def test_a_clusters_file():
         ("disagg_cluster: {cluster_uri: 'etcd://localhost:2379'}", "etcd"),
         ("disagg_cluster: {heartbeat_interval_sec: 10}", "must be less"),
         ("disagg_cluster: {minimal_instances: {context: 1}}", "did you mean 'context_servers'"),
+        ("disagg_cluster: {minimal_instances.context_servers: 1}", "unknown option"),
         ("port: high", "port"),
         ("hostname: 0.0.0.0\ndisagg_cluster: {}", "needs a key"),
         ("context_servers: {urls: ['0.0.0.0:1']}", "needs a key"),

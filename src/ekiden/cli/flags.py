@@ -18,7 +18,7 @@ from ekiden.core.config import Options
 from ekiden.core.dialect import translate
 from ekiden.core.errors import StartupError
 from ekiden.core.foreign_keys import RENAMED, VLLM_NAMES
-from ekiden.core.schema import Setting, all_settings, overlay
+from ekiden.core.schema import all_settings, overlay
 
 Command = Callable[..., None]
 
@@ -70,14 +70,9 @@ def flag_names(path: str) -> list[str]:
     return [name for name in (path, *(old for old, new in RENAMED.items() if new == path)) if "." not in name]
 
 
-def describe(setting: Setting) -> str:
-    choices = f" One of {', '.join(f'`{choice}`' for choice in setting.choices)}." if setting.choices else ""
-    return setting.description + choices
-
-
 def help_for(path: str) -> str:
     setting = SETTINGS[path]
-    return describe(setting).replace("`", "") + (f"  [default: {setting.default}]" if setting.default else "")
+    return setting.describe().replace("`", "") + (f"  [default: {setting.default}]" if setting.default else "")
 
 
 def _option_flag(path: str) -> inspect.Parameter:

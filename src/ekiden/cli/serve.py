@@ -1,5 +1,6 @@
 """`ekiden serve`."""
 
+import logging
 import signal
 from contextlib import ExitStack, suppress
 from typing import Annotated, Any
@@ -11,6 +12,8 @@ from ekiden.cli.flags import MODEL_HELP, ApiKey, ClusterKey, engine_flags, help_
 from ekiden.core.cluster_config import Layout, RegistryConfig, parse_role, split_options
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Peering
+
+logger = logging.getLogger(__name__)
 
 
 @engine_flags
@@ -56,6 +59,8 @@ def serve(
     key = _member_key(layout, host, registry, cluster_key) if server_role else None
     if disagg_cluster_uri and not server_role:
         raise StartupError("--disagg_cluster_uri needs --server_role")
+    if not server_role and "cache_transceiver_config" in options and len(layout.roles()) == 1:
+        key = _key_without_role(host, cluster_key)
     roles = [parse_role(server_role)] if server_role else layout.roles()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
@@ -83,3 +88,14 @@ def _member_key(layout: Layout, host: str, registry: RegistryConfig, given: str 
         raise StartupError("a server with --server_role has one worker; start one server for each member")
     front = registry.address()
     return choose_key(given, [host, front.host] if front else [host])
+
+
+def _key_without_role(host: str, given: str | None) -> str | None:
+    """TensorRT-LLM marks a member by its `cache_transceiver_config` alone. Lone servers often have one too."""
+    from ekiden.front.members.key import choose_key
+
+    try:
+        return choose_key(given, [host])
+    except StartupError as error:
+        logger.warning("this server cannot be a member of a cluster: %s", error)
+        return None

@@ -78,8 +78,8 @@ class Layout(FrontOptions, frozen=True, kw_only=True):
     """Of a front that launches its own workers."""
 
     workers: Annotated[Workers | None, about("Start so many workers that each prefill and decode. Unset, one.")] = None
-    prefill: Annotated[Workers | None, about("Instead, start so many context workers; goes with `decode`.")] = None
-    decode: Annotated[Workers | None, about("And so many generation workers; goes with `prefill`.")] = None
+    prefill: Annotated[Workers | None, about("In place of `workers`: context workers, with `decode`.")] = None
+    decode: Annotated[Workers | None, about("In place of `workers`: generation workers, with `prefill`.")] = None
 
     def __post_init__(self) -> None:
         if (self.prefill is None) != (self.decode is None):
@@ -146,6 +146,12 @@ class Cluster(NamedTuple):
 
     def routing(self) -> Routing:
         return self.front.routing(self.servers["context"].router, self.servers["generation"].router)
+
+    def listed_roles(self) -> dict[Address, Role]:
+        roles: dict[Address, Role] = {}
+        for role, servers in self.servers.items():
+            roles |= {address: "both" if address in roles else role for address in servers.addresses()}
+        return roles
 
     def minimal_instances(self) -> MinimalInstances:
         if self.registry:

@@ -13,11 +13,11 @@ Bytes = Annotated[int, Meta(ge=0, le=2**60)]
 
 
 class KvCacheConfig(Struct, frozen=True, kw_only=True):
-    max_tokens: Annotated[Positive | None, about("Caps the pool. The smaller cap wins.")] = None
+    max_tokens: Annotated[Positive | None, about("Caps the KV pool. The smaller cap wins.")] = None
     free_gpu_memory_fraction: Annotated[
         float,
         Meta(gt=0, le=1),
-        about("The pool's share of the GPU memory left after loading; on a CPU, of half the free memory."),
+        about("The KV pool's share of the GPU memory left after loading; on a CPU, of half the free memory."),
     ] = 0.9
     tokens_per_block: Annotated[Literal[16, 32, 64, 128], about("The unit of allocation, reuse and transfer.")] = 64
     dtype: Annotated[Literal["auto", "fp8"], about("How keys and values are stored.")] = "auto"
@@ -29,7 +29,7 @@ class KvCacheConfig(Struct, frozen=True, kw_only=True):
     enable_partial_reuse: Annotated[bool, about("Also reuse the matching part of a block.")] = True
     host_cache_size: Annotated[Bytes, about("Bytes of host memory for blocks that leave the pool.")] = 0
     disk_cache_size: Annotated[Bytes, about("Bytes of disk for blocks that leave memory.")] = 0
-    disk_cache_path: Annotated[str | None, about("The folder for those.")] = None
+    disk_cache_path: Annotated[str | None, about("The folder of the disk cache.")] = None
 
     def __post_init__(self) -> None:
         if self.disk_cache_size and not self.disk_cache_path:
@@ -85,7 +85,8 @@ class Options(Struct, frozen=True, kw_only=True):
         Literal["auto", "reference", "cpu", "cuda"], about("Numba, Triton or plain torch. `auto` follows the device.")
     ] = "auto"
     dtype: Annotated[
-        Literal["auto", "bfloat16", "float16", "float32"], about("Of activations. `auto` is the checkpoint's.")
+        Literal["auto", "bfloat16", "float16", "float32"],
+        about("The type of activations and unquantized weights. `auto` is the checkpoint's."),
     ] = "auto"
     quantization: Annotated[
         Literal["fp8", "int8"] | None, about("Quantize the weights while loading. Unset, they stay as they are stored.")
@@ -105,7 +106,9 @@ class Options(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=2, le=2**31 - 1)] | None,
         about("Most tokens of prompt and output together. Unset, the model's context. It is cut to fit the KV pool."),
     ] = None
-    enable_chunked_prefill: Annotated[bool, about("Without it, a prompt must fit `max_num_tokens`.")] = True
+    enable_chunked_prefill: Annotated[
+        bool, about("Spread a long prompt over steps. If false, it must fit `max_num_tokens`.")
+    ] = True
     disable_overlap_scheduler: Annotated[bool, about("Finish each step before planning the next.")] = False
     watchdog_timeout_sec: Annotated[
         float, Meta(ge=0.1, le=10**7), about("End a worker that makes no progress for this long.")

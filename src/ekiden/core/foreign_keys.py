@@ -97,7 +97,7 @@ def _sized(feature: str, advice: str = "") -> Lack:
 
 _FEATURES = {
     "tensor_parallel_size moe_tensor_parallel_size": _sized(
-        "tensor parallelism", "`workers` runs a whole copy of the model on each GPU"
+        "tensor parallelism", "`workers` runs whole copies of the model"
     ),
     "pipeline_parallel_size": _sized("pipeline parallelism"),
     "context_parallel_size": _sized("context parallelism"),
@@ -149,7 +149,7 @@ LACKING = {path: lack for paths, lack in _FEATURES.items() for path in paths.spl
 # Values that ask for a feature: for each key, what to call the feature, and the values.
 LACKING_VALUES = {
     "speculative_config.decoding_type": (
-        Lack("{} drafts"),
+        Lack("drafts by {}"),
         ("MTP", "Medusa", "Lookahead", "PARD", "DFlash", "DSpark", "User_Provided", "SaveState"),
     ),
     "cache_transceiver_config.backend": (
@@ -157,7 +157,7 @@ LACKING_VALUES = {
         ("NIXL", "UCX", "MPI", "MOONCAKE"),
     ),
     "kv_cache_config.dtype": (Lack("a KV cache in {}"), ("NVFP4", "INT8", "FP8_DS_MLA", "FP8_E5M2")),
-    "quantization": (Lack("{} quantization"), ("NVFP4", "W4A16", "W4A16_AWQ", "W4A8_AWQ", "W4A16_GPTQ", "AWQ", "GPTQ")),
+    "quantization": (Lack("weights in {}"), ("NVFP4", "W4A16", "W4A16_AWQ", "W4A8_AWQ", "W4A16_GPTQ", "AWQ", "GPTQ")),
 }
 
 # These only get a pointer. The nearest name by spelling would be a wrong one.

@@ -1,6 +1,6 @@
 """Checking a user's options against a struct, and reading that struct's descriptions."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -20,6 +20,10 @@ class Setting(NamedTuple):
     description: str
     choices: tuple[Any, ...]
     section: type[Struct] | None  # if it can hold keys of its own
+
+    def describe(self) -> str:
+        choices = ", ".join(f"`{choice}`" for choice in self.choices)
+        return f"{self.description} One of {choices}." if choices else self.description
 
 
 def about(description: str) -> Meta:
@@ -49,10 +53,10 @@ def parse(values: Mapping[str, Any], shape: type[S], prefix: str = "") -> S:
         raise StartupError(f"invalid option: {error}".replace("`$.", f"`{prefix}")) from None
 
 
-def refuse_unknown(keys: Iterable[str], shapes: Iterable[type[Struct]], prefix: str = "") -> None:
-    paths = [path for shape in shapes for path in (*settings(shape), *dict(all_settings(shape)))]
+def refuse_unknown(keys: Iterable[str], shapes: Sequence[type[Struct]], prefix: str = "") -> None:
     for key in keys:
-        if key not in paths:
+        if not any(key in settings(shape) for shape in shapes):
+            paths = [path for shape in shapes for path in (*settings(shape), *dict(all_settings(shape))) if path != key]
             misplaced = [path for path in paths if path.endswith(f".{key}")]
             hint = f"; did you mean {misplaced[0]!r}?" if misplaced else suggest(key, paths)
             raise StartupError(f"unknown option {prefix + key!r}{hint}")

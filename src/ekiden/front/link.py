@@ -9,7 +9,7 @@ import msgspec
 import zmq
 
 from ekiden import curve
-from ekiden.core.messages import Command, Reply
+from ekiden.core.messages import Command, Reply, Role, WorkerInfo
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class Link:
     ) -> None:
         self.address = address
         self.worker_id = ""  # set by the front when the worker joins
+        self.role: Role | None = None  # what this front uses the worker for, in place of the role that it names
         self.closed = asyncio.Event()
         self._on_replies, self._on_close = on_replies, on_close
         self._loop = asyncio.get_running_loop()
@@ -91,7 +92,10 @@ class Link:
             if self.closed.is_set():
                 return
             try:
-                yield _decode_reply(self._socket.recv(zmq.NOBLOCK))
+                reply = _decode_reply(self._socket.recv(zmq.NOBLOCK))
+                if self.role and isinstance(reply, WorkerInfo):
+                    reply = msgspec.structs.replace(reply, role=self.role)
+                yield reply
             except zmq.Again:
                 return
             except msgspec.DecodeError as error:

@@ -49,9 +49,8 @@ class Roster:
             self._front.minimal_instances = cluster.minimal_instances()
             if cluster.registry:
                 self._front.refusal = "fewer members than 'minimal_instances' have joined so far"
-            for role, servers in cluster.servers.items():
-                for address in servers.addresses():
-                    self._want(address, math.inf, role)
+            for address, role in cluster.listed_roles().items():
+                self._want(address, math.inf, role)
             yield self._front
 
     def make_app(self, front: Front, access: Access) -> web.Application:
@@ -96,11 +95,13 @@ class Roster:
         if member.nonce != question.nonce:
             raise MemberError("it answers with a recording")
         if role and member.role not in (role, "both"):
-            raise MemberError(f"it is listed under {role}_servers, but its role is {member.role}")
+            section = "both sections" if role == "both" else f"{role}_servers"
+            raise MemberError(f"it is listed under {section}, but its role is {member.role}")
         if member.spec != (await self._model(member)).spec:
             raise MemberError(f"its model {member.model!r} has another shape than {self._front.model.source!r}")
         worker = Address(member.host or address.host, member.port)
         link = self._front.connect(f"tcp://{worker}", self._key)
+        link.role = role
         if not await link.joined(self._timeout_sec):
             raise MemberError(f"its worker at {worker} does not answer, or has joined under another address")
         return link
