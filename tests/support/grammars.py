@@ -2,12 +2,14 @@
 
 import json
 import random
+from functools import cache, cached_property
 
 from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from ekiden.core.errors import RequestError
-from ekiden.worker.runner.compiler import Compiler
+from ekiden.worker.grammars.vocabulary import Compiled, Vocabulary
+from ekiden.worker.runner.grammar import guide
 from tests.support.checkpoints import save_random_model
 from tests.support.driver import Driver, Output
 
@@ -44,11 +46,21 @@ def from_schema(schema):
 class GrammarDriver(Driver):
     def __init__(self, worker, launch):
         super().__init__(worker)
-        self.compiler, self.tokenizer = Compiler(launch), Tokenizer.from_file(launch.tokenizer_file)
+        self.launch = launch
+        self.compile = cache(lambda grammar: Compiled(self.vocabulary, grammar))
+
+    @cached_property
+    def vocabulary(self):
+        return Vocabulary(self.launch)
+
+    @cached_property
+    def tokenizer(self):
+        return Tokenizer.from_file(self.launch.tokenizer_file)
 
     def submit(self, submit):
         try:
-            return super().submit(submit if submit.sampling.grammar is None else self.compiler.prepare(submit))
+            grammar = submit.sampling.grammar
+            return super().submit(submit if grammar is None else guide(submit, self.compile(grammar)))
         except RequestError as error:
             self.outputs[id_ := next(self._ids)] = Output(reason="invalid", message=str(error))
             return id_

@@ -15,10 +15,10 @@ from ekiden.core.handoff import messages as handoff
 from ekiden.core.messages import Command, Hello, Launch, Reply, Update
 from ekiden.curve import guard_server
 from ekiden.flight.format import Kind
-from ekiden.worker.gate import Gate
+from ekiden.worker.grammars.compiler import Compiler
+from ekiden.worker.grammars.gate import Gate
 from ekiden.worker.memory.copier import Copier
 from ekiden.worker.peers import Peers
-from ekiden.worker.runner.compiler import Compiler
 from ekiden.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Server:
         while True:
             if not busy:
                 self._recorder.enter(Kind.IDLE)
-                self._poller.poll(None if self._engine.idle else TICK_MS)
+                self._poller.poll(None if self._gate.idle else TICK_MS)
             self._recorder.enter(Kind.RECEIVE)
             self._listen_for(0)
             self._dropped_client = False
@@ -103,8 +103,7 @@ class Server:
                 for ticket, succeeded in self._peers.copier.finished():
                     self._recorder.read_ended(cast(handoff.Ticket, ticket), succeeded)
                     self._engine.fetcher.on_read_ended(cast(handoff.Ticket, ticket), 0, succeeded, now_sec)
-        if self._engine.has_deadlines:
-            self._engine.tick(now_sec)
+        self._gate.tick(now_sec)
         return ready
 
     def _receive(self, now_sec: float) -> None:
@@ -124,17 +123,15 @@ class Server:
     def _greet(self, front: bytes, hello: Hello) -> None:
         self._fronts[front] = hello
         version, blocks = self._engine.cache.follow() if hello.follow_cache else (0, [])
-        stats = self._engine.stats()
+        stats = self._gate.stats()
         self._send(
             front, msgspec.structs.replace(self._worker.info, stats=stats, cached_blocks=blocks, cache_version=version)
         )
 
     def _flush(self) -> None:
-        updates, changes = self._engine.take_updates(), self._engine.cache.take_changes()
-        for front, refusals in self._gate.take_refusals().items():
-            updates.setdefault(front, Update(self._engine.stats())).finished += refusals
+        updates, changes = self._gate.take_updates(), self._engine.cache.take_changes()
         for front in self._fronts.keys() | updates.keys():
-            update = updates.get(front) or Update(self._engine.stats())
+            update = updates.get(front) or Update(self._gate.stats())
             if changes and front in self._fronts and self._fronts[front].follow_cache:
                 update.cache_changes = changes
             self._send(front, update)
@@ -167,4 +164,4 @@ class Server:
                 raise
             self._dropped_client = True
             self._fronts.pop(client, None)
-            self._engine.drop_client(client, time.monotonic())
+            self._gate.drop_client(client, time.monotonic())

@@ -1,0 +1,1 @@
+"""Grammars on their way to the sampler. `runner.grammar` follows them from there."""

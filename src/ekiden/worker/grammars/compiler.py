@@ -1,0 +1,56 @@
+"""Compiles grammars in threads, and keeps the latest. Nothing is loaded or started until the first one comes.
+
+A thread can be neither stopped nor saved from a stack overflow, so the front has tried each grammar in a process.
+"""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Lock
+
+from ekiden.core.errors import RequestError
+from ekiden.core.messages import Launch
+from ekiden.worker.grammars.vocabulary import Compiled, Vocabulary
+
+MAX_GRAMMAR_CHARS = 2**21
+MAX_CACHED = 32
+
+
+class Compiler:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._threads = ThreadPoolExecutor(2, "ekiden-grammar")  # so that one slow grammar holds up no other
+        self._cache: dict[tuple[str, str], Future[Compiled]] = {}  # least recently used first
+        self._loading = Lock()
+        self._vocabulary: Vocabulary | str | None = None  # or why there is none
+
+    def compile(self, grammar: str, cache_salt: str) -> Future[Compiled]:
+        """Requests that repeat a grammar share the future. It fails with `RequestError` if the grammar is at fault."""
+        if len(grammar) > MAX_GRAMMAR_CHARS:
+            refused: Future[Compiled] = Future()
+            refused.set_exception(RequestError(f"a grammar can have at most {MAX_GRAMMAR_CHARS:,} characters"))
+            return refused
+        future = self._cache.pop((grammar, cache_salt), None)
+        if future is None or _is_stale(future):
+            future = self._threads.submit(lambda: Compiled(self._load(), grammar))
+        self._cache[grammar, cache_salt] = future
+        if len(self._cache) > MAX_CACHED:
+            del self._cache[next(iter(self._cache))]
+        return future
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _load(self) -> Vocabulary:
+        """llguidance holds the GIL while it loads a tokenizer, so even a failure is remembered."""
+        with self._loading:
+            if self._vocabulary is None:
+                try:
+                    self._vocabulary = Vocabulary(self._launch)
+                except (OSError, ValueError) as error:
+                    self._vocabulary = f"this model's tokenizer cannot be used with a grammar: {error}"
+        if isinstance(self._vocabulary, str):
+            raise RequestError(self._vocabulary)
+        return self._vocabulary
+
+
+def _is_stale(future: Future[Compiled]) -> bool:
+    return future.cancelled() or (future.done() and not future.exception() and future.result().is_worn)
