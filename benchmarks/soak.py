@@ -24,6 +24,7 @@ from pathlib import Path
 
 import psutil
 import uvloop
+from structured_inputs import make_tokenizer
 
 from ekiden.tools.client import Client
 from ekiden.tools.stress.cluster import ClusterInfo
@@ -54,6 +55,7 @@ def serving(device: str) -> Iterator[tuple[str, psutil.Process]]:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
+        make_tokenizer(vocabulary).save(f"{folder}/tokenizer.json")
         Path(folder, "options.yaml").write_text(f"kv_cache_config: {{max_tokens: {pool_tokens}}}")
         command = [sys.executable, "-m", "ekiden", "serve", folder, "--config", f"{folder}/options.yaml"]
         command += [

@@ -63,7 +63,7 @@ def test_a_sound_cluster_passes_twice_with_one_seed(cluster):
     result = stress(cluster, "--json")
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(result.stdout)
-    assert report["verified"] == 48 and report["fetched_tokens"] and report["hung_up"]
+    assert report["verified"] == 48 and report["fetched_tokens"] and report["hung_up"] and report["validated"]
     assert 'route="/v1/chat/completions",status="200"' in cluster.fetch("/metrics")[1]
     again = stress(cluster)
     assert again.returncode == 0 and again.stdout.endswith("PASSED\n"), again.stdout + again.stderr

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import re
+from random import Random
 
 import pytest
 from aiohttp import web
@@ -13,8 +14,9 @@ from ekiden.core.errors import EkidenError
 from ekiden.tools.client import Client
 from ekiden.tools.stress import cluster, run
 from ekiden.tools.stress.mix import KINDS, Limits, Mix
+from ekiden.tools.stress.schemas import check_against, choose_schema
 
-LIMITS = Limits(vocab_size=50, tokens_per_block=16, max_tokens=200, template_tokens=None)
+LIMITS = Limits(vocab_size=50, tokens_per_block=16, max_tokens=200, template_tokens=None, has_tokenizer=False)
 SEED, REQUESTS = 7, 20
 MIX = Mix(SEED, LIMITS)
 VICTIM = next(one for one in map(MIX.request, range(REQUESTS)) if one.kind == "long")
@@ -45,13 +47,16 @@ class Mock:
         choice = {"token_ids": [1] * count, "prompt_token_ids": prompt, "text": "a" * count, "finish_reason": "length"}
         choice["prompt_logprobs"] = [{token: {"logprob": -0.5}} for token in prompt]
         choice["logprobs"] = {"token_logprobs": [-0.5] * count} if "logprobs" in body else None
-        choices = [choice | {"index": index} for index in range(body.get("n", 1))]
+        choices = [choice | self.ending(body) | {"index": index} for index in range(body.get("n", 1))]
         if self.spoil and prompt == VICTIM.body["prompt"]:
             spoil, self.spoil = self.spoil, None
             if asyncio.iscoroutine(waiting := spoil(choices[0])):
                 await waiting
         text = json.dumps({"choices": choices})
         return web.Response(text=f"data: {text}\n\ndata: [DONE]\n\n" if body.get("stream") else text)
+
+    def ending(self, body):
+        return {}
 
     async def status(self, request):
         pages = {"/cluster_info": self.info, "/server_info": {"spec": {"vocab_size": LIMITS.vocab_size}}}
@@ -66,6 +71,30 @@ class Mock:
                 return await run.stress(Client(str(server.make_url(""))), REQUESTS, 4, SEED)
 
         return asyncio.run(serve())
+
+
+class StructuredMock(Mock):
+    """It has a tokenizer, and `write` gives its text for a schema."""
+
+    def __init__(self, write, finish_reason):
+        super().__init__()
+        self.write, self.finish_reason = write, finish_reason
+
+    def ending(self, body):
+        if "response_format" not in body:
+            return {}
+        text = self.write(body["response_format"]["json_schema"]["schema"])
+        return {"text": text, "finish_reason": self.finish_reason}
+
+    async def status(self, request):
+        if request.path == "/tokenize" and "prompt" in await request.json():
+            return web.json_response({"count": 1})
+        return await super().status(request)
+
+
+def valid(schema):
+    values = {"ok": False, "n": -3, "size": None, "id": "A12", "note": 'é"\n', "bits": [0, 1]}
+    return json.dumps({name: values[name] for name in schema["required"]})
 
 
 def answer(error):
@@ -108,6 +137,31 @@ def test_one_bad_reply_fails_and_is_named(spoil, reason):
     assert re.search(rf"request {VICTIM.number} \(long.*{reason}", only_failure(Mock(spoil)))
 
 
+def test_structured_replies_pass_whole_or_cut_short():
+    report = StructuredMock(valid, "stop").stress()
+    assert report.passed and report.validated >= report.kinds["structured"] == 2
+    report = StructuredMock(lambda schema: valid(schema)[:-2], "length").stress()
+    assert report.passed and not report.validated
+    for schema in (choose_schema(Random(seed)) for seed in range(20)):
+        for cut in range(1, len(text := valid(schema))):
+            check_against(schema, text[:cut], is_whole=False)
+
+
+@pytest.mark.parametrize(
+    ("write", "finish_reason", "reason"),
+    [
+        (lambda schema: "{}", "stop", "breaks its schema"),
+        (lambda schema: json.dumps(dict.fromkeys(schema["required"], 100)), "length", "breaks its schema"),
+        (lambda schema: valid(schema)[:-1], "stop", "not a JSON object"),
+        (lambda schema: "{aaaa", "length", "not a JSON object"),
+        (lambda schema: '"aaaa', "length", "not a JSON object"),
+    ],
+)
+def test_a_reply_that_breaks_its_schema_fails(write, finish_reason, reason):
+    failures = StructuredMock(write, finish_reason).stress().failures
+    assert len(failures) == 2 and all(re.search(rf"\(structured.*{reason}", failure) for failure in failures)
+
+
 def test_a_request_that_hangs_is_named(monkeypatch):
     def hang(choice):
         monkeypatch.setattr(run, "STALL_SEC", 1)
@@ -142,11 +196,13 @@ def test_a_restarted_worker_counts_from_zero():
     assert report.passed and (report.fetched_tokens, report.workers_joined) == (16, 1)
 
 
-@pytest.mark.parametrize("limits", [LIMITS, Limits(9, 16, 33, 3), Limits(9, 128, 129, 90), Limits(9, 64, 2**17, 30)])
+@pytest.mark.parametrize(
+    "limits", [LIMITS, Limits(9, 16, 33, 3, True), Limits(9, 128, 129, 90, True), Limits(9, 64, 2**17, 30, True)]
+)
 def test_the_mix_is_seeded_and_within_the_limits(limits):
     requests = list(map(Mix(SEED, limits).request, range(300)))
     assert requests[:9] == list(map(Mix(SEED, limits).request, range(9))) != list(map(Mix(0, limits).request, range(9)))
-    assert {request.kind for request in requests[:10]} == set(KINDS)
+    assert {request.kind for request in requests[:10]} == set(KINDS) - (set() if limits.has_tokenizer else {"structured"})
     for body in (request.body for request in requests):
         length = (
             len(body["prompt"]) if "prompt" in body else len(body["messages"][0]["content"]) + limits.template_tokens

@@ -85,15 +85,19 @@ class Watch:
 
     async def limits(self) -> Limits:
         spec = (await self._client.fetch("/server_info", _ServerInfo)).spec
+        template_tokens = await self._count_tokens({"messages": [{"role": "user", "content": "a"}]})
+        has_tokenizer = await self._count_tokens({"prompt": "a"}) is not None
+        block = max(worker.tokens_per_block for worker in self._first.workers)
+        longest = min(worker.max_prompt_len for worker in self._first.workers)
+        return Limits(spec.vocab_size, block, longest, template_tokens, has_tokenizer)
+
+    async def _count_tokens(self, body: object) -> int | None:
         try:
-            probe = {"messages": [{"role": "user", "content": "a"}]}
-            template_tokens = (await self._client.fetch("/tokenize", _Tokenized, probe)).count
+            return (await self._client.fetch("/tokenize", _Tokenized, body)).count
         except StatusError as error:
             if error.status != 400:
                 raise
-            template_tokens = None
-        block = max(worker.tokens_per_block for worker in self._first.workers)
-        return Limits(spec.vocab_size, block, min(one.max_prompt_len for one in self._first.workers), template_tokens)
+            return None
 
     async def look(self) -> ClusterInfo:
         self._latest = await self._client.fetch("/cluster_info", ClusterInfo)

@@ -5,6 +5,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from ekiden.core.errors import EkidenError
+from ekiden.tools.stress.schemas import choose_schema
 
 Body = dict[str, Any]
 
@@ -20,6 +21,7 @@ class Limits(NamedTuple):
     tokens_per_block: int
     max_tokens: int  # of a prompt that every worker takes
     template_tokens: int | None  # what the chat template adds to one message; None if there is no chat
+    has_tokenizer: bool
 
 
 class Request(NamedTuple):
@@ -29,6 +31,10 @@ class Request(NamedTuple):
     body: Body
     # When a cancelled one hangs up: after this share of the time that a reply takes, or else at its first chunk.
     patience: float | None = None
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        return self.body["response_format"]["json_schema"]["schema"] if self.kind == "structured" else None
 
     def __str__(self) -> str:
         return f"request {self.number} ({self.kind}, {'streamed' if self.body['stream'] else 'whole'}, {self.path})"
@@ -65,7 +71,8 @@ class Mix:
     def kind(self, number: int) -> str:
         """Each round of requests has the kinds in a new order, so that a short run holds them all too."""
         round, place = divmod(number, len(ROUND))
-        return Random(f"{self._seed} round {round}").sample(ROUND, len(ROUND))[place]
+        kind = Random(f"{self._seed} round {round}").sample(ROUND, len(ROUND))[place]
+        return "sampled" if kind == "structured" and not self._limits.has_tokenizer else kind
 
     def _greedy(self, random: Random) -> Body:
         added = self._limits.template_tokens
@@ -77,6 +84,11 @@ class Mix:
 
     def _sampled(self, random: Random) -> Body:
         return self._greedy(random) | _sampling(random)
+
+    def _structured(self, random: Random) -> Body:
+        format = {"type": "json_schema", "json_schema": {"name": "reply", "schema": choose_schema(random)}}
+        ending = {"max_tokens": self._max_output, "ignore_eos": random.random() < 0.5}
+        return self._sampled(random) | ending | {"response_format": format}
 
     def _long_prompt(self, random: Random) -> Body:
         return {"prompt": self._tokens(random, self._long // 4, self._long)}
@@ -98,11 +110,12 @@ class Mix:
 KINDS: dict[str, Callable[[Mix, Random], Body]] = {
     "greedy": Mix._greedy,
     "sampled": Mix._sampled,
+    "structured": Mix._structured,
     "long": Mix._long_prompt,
     "shared prefix": Mix._shared_prefix,
     "cancelled": Mix._cancelled,
 }
-ROUND = ["greedy"] * 2 + ["sampled"] * 3 + ["long"] + ["shared prefix"] * 2 + ["cancelled"] * 2
+ROUND = ["greedy"] * 2 + ["sampled"] * 2 + ["structured", "long"] + ["shared prefix"] * 2 + ["cancelled"] * 2
 
 
 def ask_for_logprobs(body: Body, top: int) -> None:

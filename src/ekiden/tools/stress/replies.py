@@ -12,6 +12,7 @@ from msgspec import Struct
 from ekiden.core.errors import EkidenError
 from ekiden.tools.client import Client, StatusError, events
 from ekiden.tools.stress.mix import Request
+from ekiden.tools.stress.schemas import check_against
 
 T = TypeVar("T")
 
@@ -80,7 +81,7 @@ class Sender:
         if sorted(outputs) != list(range(body["n"])):
             raise EkidenError(f"it asked for {body['n']} choices and got those numbered {sorted(outputs)}")
         for output in outputs.values():
-            _check_complete(output, body["max_tokens"], "logprobs" in body)
+            _check_complete(output, request)
         return [outputs[index] for index in range(body["n"])]
 
     async def start_and_hang_up(self, request: Request) -> None:
@@ -125,9 +126,12 @@ def _join(chunks: Iterable[_Chunk]) -> dict[int, Output]:
     return outputs
 
 
-def _check_complete(output: Output, tokens: int, with_logprobs: bool) -> None:
-    if (len(output.tokens), output.finish_reason) != (tokens, "length"):
-        got = f"{len(output.tokens)}, with finish_reason {output.finish_reason!r}"
-        raise EkidenError(f"it asked for {tokens} tokens and got {got}")
-    if with_logprobs and len(output.logprobs) != tokens:
+def _check_complete(output: Output, request: Request) -> None:
+    asked, tokens, reason = request.body["max_tokens"], len(output.tokens), output.finish_reason
+    met_schema = request.schema is not None and reason == "stop" and tokens <= asked
+    if (tokens, reason) != (asked, "length") and not met_schema:
+        raise EkidenError(f"it asked for {asked} tokens and got {tokens}, with finish_reason {reason!r}")
+    if "logprobs" in request.body and len(output.logprobs) != tokens:
         raise EkidenError(f"it got {len(output.logprobs)} logprobs for {tokens} tokens")
+    if request.schema is not None:
+        check_against(request.schema, output.text, is_whole=met_schema)

@@ -21,6 +21,7 @@ class Report(Struct, kw_only=True):
     output_tokens: int = 0
     retries: int = 0  # after a 429
     verified: int = 0
+    validated: int = 0  # choices that ended by meeting their schema
     disaggregated: bool = False
     fetched_tokens: int = 0
     missed_fetches: int = 0
@@ -35,7 +36,7 @@ class Report(Struct, kw_only=True):
             "Mix": ", ".join(f"{count:,} {kind}" for kind, count in self.kinds.items()) + f" (seed {self.seed})",
             "Replies": f"{self.completed:,} complete ({self.output_tokens:,} tokens), {self.hung_up:,} hung up on, "
             f"{self.retries:,} retries after a 429",
-            "Checked": f"{self.verified} replies equal their serial rerun",
+            "Checked": f"{self.verified} replies equal their serial rerun, {self.validated:,} choices meet their schema",
             "Transfers": f"{self.fetched_tokens:,} tokens fetched, {self.missed_fetches:,} fetches missed",
             "Upsets": f"{self.preemptions:,} preemptions, {self.moved_requests:,} requests moved, "
             f"{self.workers_joined} workers joined",

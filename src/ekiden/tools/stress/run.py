@@ -120,6 +120,7 @@ class _Run:
         self._reply_sec = time.monotonic() - sent
         self._report.completed += 1
         self._report.output_tokens += sum(len(output.tokens) for output in outputs)
+        self._report.validated += sum(output.finish_reason == "stop" for output in outputs)
         if request.number in self._sample:
             self._to_verify.append((request, outputs))
 
