@@ -202,7 +202,9 @@ def test_a_restarted_worker_counts_from_zero():
 def test_the_mix_is_seeded_and_within_the_limits(limits):
     requests = list(map(Mix(SEED, limits).request, range(300)))
     assert requests[:9] == list(map(Mix(SEED, limits).request, range(9))) != list(map(Mix(0, limits).request, range(9)))
-    assert {request.kind for request in requests[:10]} == set(KINDS) - (set() if limits.has_tokenizer else {"structured"})
+    assert {request.kind for request in requests[:10]} == set(KINDS) - (
+        set() if limits.has_tokenizer else {"structured"}
+    )
     for body in (request.body for request in requests):
         length = (
             len(body["prompt"]) if "prompt" in body else len(body["messages"][0]["content"]) + limits.template_tokens

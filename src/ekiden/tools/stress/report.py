@@ -36,7 +36,7 @@ class Report(Struct, kw_only=True):
             "Mix": ", ".join(f"{count:,} {kind}" for kind, count in self.kinds.items()) + f" (seed {self.seed})",
             "Replies": f"{self.completed:,} complete ({self.output_tokens:,} tokens), {self.hung_up:,} hung up on, "
             f"{self.retries:,} retries after a 429",
-            "Checked": f"{self.verified} replies equal their serial rerun, {self.validated:,} choices meet their schema",
+            "Checked": f"{self.verified} replies equal their serial rerun, {self.validated:,} choices meet a schema",
             "Transfers": f"{self.fetched_tokens:,} tokens fetched, {self.missed_fetches:,} fetches missed",
             "Upsets": f"{self.preemptions:,} preemptions, {self.moved_requests:,} requests moved, "
             f"{self.workers_joined} workers joined",
