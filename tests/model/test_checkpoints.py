@@ -1,52 +1,22 @@
 """Variants of one small checkpoint: each either matches transformers or is refused by name."""
 
 import json
-import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from safetensors.torch import save_file
 
-from ekiden.core.errors import StartupError
-from tests.support.backends import REFERENCE
-from tests.support.checkpoints import LLAMA3_ROPE, edit_json, logprobs_of, random_model, save_random_model
-from tests.support.driver import drive, random_tokens, request
+from tests.model.helpers import assert_matches, assert_refused, edit_tensors, our_logprobs
+from tests.support.checkpoints import LLAMA3_ROPE, edit_json, random_model, save_random_model
+from tests.support.driver import random_tokens
 
 INDEX = "model.safetensors.index.json"
-
-
-@pytest.fixture
-def copy_of(checkpoint, tmp_path):
-    return lambda family: shutil.copytree(checkpoint(family), tmp_path / family)
 
 
 @pytest.fixture
 def sharded(tmp_path):
     save_random_model(tmp_path, "Llama", max_shard_size="300KB")
     return tmp_path, json.loads((tmp_path / INDEX).read_text())["weight_map"]
-
-
-def our_logprobs(folder, tokens, **options):
-    with drive(folder, **REFERENCE, **options) as driver:
-        [output] = driver.run([request(tokens, max_tokens=0, prompt_logprobs=0)])
-    return torch.tensor([score.logprob for score in output.prompt_scores])
-
-
-def assert_matches(folder, model=None, length=50):
-    tokens, model = random_tokens(0, length), model or AutoModelForCausalLM.from_pretrained(folder)
-    assert (our_logprobs(folder, tokens) - logprobs_of(model, tokens)).abs().max() < 5e-3
-
-
-def assert_refused(folder, message, **options):
-    with pytest.raises(StartupError, match=message):
-        our_logprobs(folder, [1], **options)
-
-
-def edit_tensors(path, edit):
-    tensors = load_file(path)
-    edit(tensors)
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
 
 
 SCALING = {key: value for key, value in LLAMA3_ROPE.items() if key not in ("rope_theta", "rope_type")}

@@ -1,6 +1,5 @@
 """Drives a real worker in this process, step by step, so that a test decides what shares a batch."""
 
-import json
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from ekiden.core.config import parse_options
 from ekiden.core.engine import Engine
 from ekiden.core.intake import Limits
 from ekiden.core.messages import Launch, Sampling, Submit
-from ekiden.core.spec import parse_spec
+from ekiden.tools.bench.run import read_spec
 
 CLIENT = b"test"
 
@@ -123,7 +122,7 @@ def drive(folder, kv=None, **options):
     from ekiden.worker.worker import Worker
     from tests.support.grammars import GrammarDriver
 
-    spec = parse_spec(json.loads((Path(folder) / "config.json").read_text()))
+    spec = read_spec(str(folder))
     defaults = {"max_batch_size": 64, "max_num_tokens": 1024, "kv_cache_config": {"max_tokens": 16384, **(kv or {})}}
     tokenizer = Path(folder) / "tokenizer.json"
     launch = Launch(str(folder), spec, parse_options(defaults | options), "", 0, tokenizer_file=str(tokenizer))

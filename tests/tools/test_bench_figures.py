@@ -2,17 +2,18 @@ import asyncio
 
 import pytest
 
+from ekiden.core.config import parse_options
 from ekiden.core.errors import EkidenError
-from ekiden.core.spec import parse_spec
+from ekiden.core.spec import apply_options, parse_spec
 from ekiden.tools.bench.report import summarize
 from ekiden.tools.bench.roofline import Ceilings, Roofline
 from ekiden.tools.bench.workload import Timing, Workload, measure
 
 
-def llama(vocab, hidden, mlp, layers, heads, kv_heads):
+def llama(vocab, hidden, mlp, layers, heads, kv_heads, **changes):
     sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
     attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    return parse_spec({"architectures": ["LlamaForCausalLM"], **sizes, **attention})
+    return parse_spec({"architectures": ["LlamaForCausalLM"], **sizes, **attention, **changes})
 
 
 SMOLLM_ON_CPU = Roofline(llama(49152, 576, 1536, 30, 9, 3), "bfloat16", Ceilings(81, 1057))
@@ -54,6 +55,37 @@ def test_a_shared_prefix_is_computed_once_and_read_once_a_step():
     pairs = 2 * sum(range(1, 11)) + 6 * (11 + 12 + 13)
     operations = 2 * (2 * 10 + 6 * 3) * 1792 + 2 * 6 * 2 * 1600 + 64 * pairs
     assert ONLY_ARITHMETIC.run_seconds(workload) == pytest.approx(operations)
+
+
+def toy_costs(workload, spec=TOY, **options):
+    """Bytes read and operations done."""
+    spec = apply_options(spec, parse_options(options))
+    return [Roofline(spec, "float32", Ceilings(*rates)).run_seconds(workload) for rates in [(1e-9, 1e9), (1e9, 1e-9)]]
+
+
+def test_a_window_bounds_the_keys():
+    workload = Workload(2, 4, requests=3, concurrency=3, prefix_len=3, prefixes=1)
+    # The prompts read 3 shared keys. The steps after them see 3, 4 and 4 keys of their own, and 1, 0 and 0 shared ones.
+    reads = 1792 + 4 * (1792 + 1600) + (3 + 3 * 11 + 1) * 32
+    pairs = (1 + 2 + 3) + 3 * 5 * 4
+    operations = 2 * (3 + 3 * 5) * 1792 + 2 * 3 * 4 * 1600 + 64 * pairs
+    assert toy_costs(workload, kv_cache_config={"max_attention_window": [4]}) == pytest.approx([4 * reads, operations])
+
+
+@pytest.mark.parametrize(("weights", "head_bytes", "head_speedup"), [("fp8", 4 * 1600, 1), ("int8", 1600 + 4 * 100, 4)])
+def test_8_bit_weights_and_cache(weights, head_bytes, head_speedup):
+    reads = 2 * (1792 + 4 * 112 + head_bytes) + 11 * 32
+    operations = 2 * 11 * 1792 / 4 + 2 * 2 * 1600 / head_speedup + 64 * sum(range(12))
+    costs = toy_costs(Workload(10, 2, 1, 1), quantization=weights, kv_cache_config={"dtype": "fp8"})
+    assert costs == pytest.approx([reads, operations])
+
+
+@pytest.mark.parametrize(("tokens", "experts_read"), [(1, 2), (2, 3.5), (100, 8)])
+def test_only_chosen_experts_count(tokens, experts_read):
+    mixtral = llama(100, 16, 16, 1, 1, 1, architectures=["MixtralForCausalLM"])
+    shared = 1024 + 8 * 16 + 1600
+    reads, operations = 4 * (shared + experts_read * 768), tokens * (2 * (shared + 2 * 768) + 64)
+    assert toy_costs(Workload(1, 1, tokens, tokens), mixtral) == pytest.approx([reads, operations])
 
 
 @pytest.mark.parametrize("rate", [0, -1, float("inf"), float("nan")])

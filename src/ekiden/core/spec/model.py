@@ -108,22 +108,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         """With scales, if an element that is not quantized takes `whole_bytes`."""
         if not (self.quantization and self.is_quantized(linear)):
             return linear.elements * whole_bytes
-        return linear.elements + 4 * linear.elements // linear.inputs * self.quantization.scales_in(linear.inputs)
+        rows = linear.elements // linear.inputs
+        return linear.elements + 4 * rows * self.quantization.scales_in(linear.inputs)
 
     def total_bytes(self, whole_bytes: int) -> int:
         """Of all matrices. The embedding table is never quantized, so it cannot serve as a head that is."""
         own_head = [self.head] if not self.tied_head or self.is_quantized(self.head) else []
         matrices = sum(self.weight_bytes(linear, whole_bytes) for linear in self.layer_linears + own_head)
         return matrices + self.head.elements * whole_bytes
-
-    @property
-    def layer_weights(self) -> int:
-        return sum(linear.elements for linear in self.layer_linears)
-
-    @property
-    def head_weights(self) -> int:
-        return self.head.elements
-
-    @property
-    def kv_elements_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_dim

@@ -102,7 +102,7 @@ def _parse(values: Mapping[str, Any], modelopt: Mapping[str, Any] | None) -> Mod
         fp8_cache=published.fp8_cache,
     )
     _refuse_odd_shapes(spec)
-    modules = (module for linear in spec.layer_linears for module in linear.modules())
+    modules = (module for linear in spec.layer_linears if not linear.only_whole for module in linear.modules())
     return structs.replace(spec, quantization=published.of_modules(modules, family.rename))
 
 

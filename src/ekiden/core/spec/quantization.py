@@ -1,6 +1,5 @@
 """How weights are quantized, and the three ways in which published checkpoints say so."""
 
-import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -23,13 +22,16 @@ class Quantization(Struct, frozen=True):
     at_load: bool = False  # the checkpoint holds whole weights
     whole: frozenset[str] = frozenset()  # modules that are left out
 
+    def rows_per_scale(self, outputs: int) -> int:
+        return {"channel": 1, "block": BLOCK, "tensor": outputs}[self.granularity]
+
     def scales_in(self, inputs: int) -> int:
         """For one row."""
         return -(-inputs // BLOCK) if self.granularity == "block" else 1
 
 
 class Published(NamedTuple):
-    """Modules are given as names, as shell patterns, or as regular expressions after `re:`."""
+    """Modules are given as names, which may hold `*`, or as regular expressions after `re:`."""
 
     weights: Quantization | None = None
     fp8_cache: bool = False
@@ -69,13 +71,14 @@ def _refuse(what: str) -> NoReturn:
 def _matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
     def expression(pattern: str) -> str:
         # A name stands for the modules inside it too, and may leave out those around it.
-        return pattern[3:] if pattern.startswith("re:") else rf"(.*\.)?{fnmatch.translate(f'{pattern}.*')}"
+        name = ".*".join(map(re.escape, pattern.split("*")))
+        return pattern[3:] if pattern.startswith("re:") else rf"(.*\.)?{name}(\.|$)"
 
     try:
-        given = [(re.compile(expression(pattern)), "" if pattern.startswith("re:") else ".") for pattern in patterns]
+        compiled = [re.compile(expression(pattern)) for pattern in patterns]
     except re.error as error:
         raise StartupError(f"quantization_config: bad pattern {error.pattern!r}: {error}") from None
-    return lambda module: any(pattern.match(module + end) for pattern, end in given)
+    return lambda module: any(pattern.match(module) for pattern in compiled)
 
 
 class _Fp8(Struct):
@@ -119,7 +122,7 @@ class _Numbers(Struct):
 
 
 class _Group(Struct):
-    weights: _Numbers
+    weights: _Numbers | None = None
     input_activations: _Numbers | None = None
     output_activations: _Numbers | None = None
     targets: list[str] = []
@@ -151,6 +154,8 @@ def _parse_compressed(config: _Compressed) -> Published:
 
 def _parse_group(group: _Group) -> Quantization:
     weights, inputs = group.weights, group.input_activations
+    if weights is None:
+        _refuse("'compressed-tensors' of inputs alone")
     weights.check("weights", "tensor", "channel", "block")
     if weights.strategy == "block" and weights.block_structure != [BLOCK, BLOCK]:
         _refuse(f"'compressed-tensors' in blocks of {weights.block_structure}")

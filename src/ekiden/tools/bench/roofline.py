@@ -3,6 +3,9 @@
 Requests run in waves of `concurrency`: one step for the prompts, then one for each further token. In a step the matmuls
 and then attention each take as long as their reads or their arithmetic, whichever is slower. A shared prefix is
 computed once and read once a step. Norms, sampling, writes and the host cost nothing.
+
+Tokens are taken to choose experts evenly and independently, and 8-bit products to be as many times faster than the
+dtype's as they are narrower.
 """
 
 import math
@@ -13,7 +16,9 @@ import msgspec
 from msgspec import Struct
 
 from ekiden.core.errors import EkidenError
+from ekiden.core.layout import Window
 from ekiden.core.spec import ModelSpec
+from ekiden.core.spec.model import Linear
 from ekiden.tools.bench.workload import Workload
 
 BYTES_PER_ELEMENT = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -42,7 +47,7 @@ def measure_ceilings(device: str, dtype: str, cpu_threads: int) -> Ceilings:
 
 
 class Roofline(Struct, frozen=True):
-    spec: ModelSpec
+    spec: ModelSpec  # with the options applied
     dtype: str
     ceilings: Ceilings
 
@@ -55,35 +60,54 @@ class Roofline(Struct, frozen=True):
         seconds = full_waves * self._wave_seconds(workload, workload.streams)
         if rest:
             seconds += self._wave_seconds(workload, rest)
-        if workload.prefix_len:
-            tokens = min(workload.prefixes, workload.requests) * workload.prefix_len
-            seconds += self._step_seconds(tokens, sampled=0, kv_tokens=0, pairs=tokens * (workload.prefix_len + 1) / 2)
+        if length := workload.prefix_len:
+            prefixes = min(workload.prefixes, workload.requests)
+            pairs = prefixes * self._pairs(0, length)
+            seconds += self._step_seconds(prefixes * length, sampled=0, keys=0, pairs=pairs)
         return seconds
 
     def decode_step_seconds(self, workload: Workload, streams: int) -> float:
         """The mean over a wave: the steps after the first see from 1 to `output_len - 1` output tokens."""
-        own = workload.input_len + workload.output_len / 2
-        kv_tokens = streams * own + min(workload.prefixes, streams) * workload.prefix_len
-        return self._step_seconds(streams, streams, kv_tokens, pairs=streams * (workload.prefix_len + own))
+        steps = max(workload.output_len - 1, 1)
+        seen, own = (self._pairs(before, steps) / steps for before in (workload.prompt_len, workload.input_len))
+        keys = streams * own + min(workload.prefixes, streams) * (seen - own)
+        return self._step_seconds(streams, streams, keys, pairs=streams * seen)
 
     def _wave_seconds(self, workload: Workload, streams: int) -> float:
-        rows = streams * workload.input_len
         prefill = self._step_seconds(
-            rows,
+            rows=streams * workload.input_len,
             sampled=streams,
-            kv_tokens=min(workload.prefixes, streams) * workload.prefix_len,
-            pairs=rows * (workload.prefix_len + (workload.input_len + 1) / 2),
+            keys=min(workload.prefixes, streams) * (self._pairs(workload.prefix_len, 1) - self.spec.layers),
+            pairs=streams * self._pairs(workload.prefix_len, workload.input_len),
         )
         return prefill + (workload.output_len - 1) * self.decode_step_seconds(workload, streams)
 
-    def _step_seconds(self, rows: int, sampled: int, kv_tokens: float, pairs: float) -> float:
-        """`sampled` of the `rows` go through the head. Attention reads `kv_tokens` and joins `pairs` of positions."""
-        spec = self.spec
-        weights = spec.layer_weights + (spec.head_weights if sampled else 0)
-        matmuls = self._seconds(weights, multiplies=rows * spec.layer_weights + sampled * spec.head_weights)
-        per_pair = spec.layers * 2 * spec.heads * spec.head_dim
-        return matmuls + self._seconds(kv_tokens * spec.kv_elements_per_token, multiplies=pairs * per_pair)
+    def _pairs(self, before: int, tokens: int) -> float:
+        """The keys that `tokens` queries see in all layers together, when `before` others precede them."""
 
-    def _seconds(self, elements_read: float, multiplies: float) -> float:
-        reading_ns = elements_read * BYTES_PER_ELEMENT[self.dtype] / self.ceilings.read_gb_per_s
-        return max(reading_ns, 2 * multiplies / self.ceilings.matmul_gflop_per_s) / 1e9
+        def up_to(length: int, window: Window) -> float:
+            growing = min(window or length, length)
+            return growing * (growing + 1) / 2 + (length - growing) * growing
+
+        return sum(up_to(before + tokens, window) - up_to(before, window) for window in self.spec.windows)
+
+    def _step_seconds(self, rows: int, sampled: int, keys: float, pairs: float) -> float:
+        """`sampled` of the `rows` go through the head. Over all layers, attention reads `keys` and joins `pairs`."""
+        spec = self.spec
+        costs = [self._cost(linear, rows) for linear in spec.layer_linears]
+        costs += [self._cost(spec.head, sampled)] if sampled else []
+        cache_bytes = 1 if spec.fp8_cache else BYTES_PER_ELEMENT[self.dtype]
+        key_bytes, pair_multiplies = 2 * spec.kv_heads * spec.head_dim * cache_bytes, 2 * spec.heads * spec.head_dim
+        matmuls = self._seconds(*map(sum, zip(*costs, strict=True)))
+        return matmuls + self._seconds(keys * key_bytes, pairs * pair_multiplies)
+
+    def _cost(self, linear: Linear, rows: int) -> tuple[float, float]:
+        """Bytes read, and multiplications at the dtype's rate."""
+        spec, element_bytes = self.spec, BYTES_PER_ELEMENT[self.dtype]
+        used = spec.experts.active / linear.experts if spec.experts and linear.experts else 1
+        speedup = element_bytes if spec.is_quantized(linear) else 1
+        read = (1 - (1 - used) ** rows) * spec.weight_bytes(linear, element_bytes)
+        return read, rows * used * linear.elements / speedup
+
+    def _seconds(self, bytes_read: float, multiplies: float) -> float:
+        return max(bytes_read / self.ceilings.read_gb_per_s, 2 * multiplies / self.ceilings.matmul_gflop_per_s) / 1e9

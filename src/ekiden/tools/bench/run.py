@@ -11,8 +11,11 @@ import psutil
 import uvloop
 from msgspec import Struct
 
+from ekiden.core.cluster_config import Layout, split_options
+from ekiden.core.config import Options
 from ekiden.core.errors import EkidenError
-from ekiden.core.spec import ModelSpec, parse_spec
+from ekiden.core.spec import ModelSpec, apply_options, parse_spec
+from ekiden.core.spec.quantization import MODELOPT_FILE
 from ekiden.front.files import ModelFiles, read_json
 from ekiden.front.llm import LLM
 from ekiden.front.params import SamplingParams
@@ -42,13 +45,14 @@ class _ClusterInfo(Struct):
 
 class _ServerInfo(Struct):
     spec: ModelSpec
+    options: Options = Options()
 
 
 def read_spec(model: str) -> ModelSpec:
-    folder = ModelFiles(model, None).fetch(["config.json"])
+    folder = ModelFiles(model, None).fetch(["config.json", MODELOPT_FILE])
     if not (folder / "config.json").exists():
         raise EkidenError(f"model {model!r} has no config.json")
-    return parse_spec(read_json(folder / "config.json", dict[str, Any]))
+    return parse_spec(*(read_json(folder / file, dict[str, Any]) for file in ("config.json", MODELOPT_FILE)))
 
 
 def bench_model(
@@ -61,7 +65,8 @@ def bench_model(
         timings = [uvloop.run(measure(send, workload, llm.spec.vocab_size, seed)) for workload, seed in runs]
     if not ceilings and not others:
         ceilings = worker.measure_ceilings()  # only now is the device's memory free
-    roofline = Roofline(llm.spec, worker.dtype, ceilings) if ceilings else None
+    spec = apply_options(llm.spec, split_options(options, Layout)[1])
+    roofline = Roofline(spec, worker.dtype, ceilings) if ceilings else None
     return worker, [summarize(*run, timed, roofline) for run, timed in zip(runs, timings, strict=True)]
 
 
@@ -86,7 +91,8 @@ async def bench_server(
         served_name = served_name or await server.only_model()
         workers = []
         with suppress(EkidenError):
-            spec = (await server.fetch("/server_info", _ServerInfo)).spec
+            info = await server.fetch("/server_info", _ServerInfo)
+            spec = apply_options(info.spec, info.options)
             workers = (await server.fetch("/cluster_info", _ClusterInfo)).workers
         if ceilings and not spec:
             raise EkidenError("this server does not describe its model; to get the limit, give MODEL beside --url")

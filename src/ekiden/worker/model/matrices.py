@@ -9,7 +9,7 @@ from torch import Tensor
 from ekiden.core.errors import StartupError
 from ekiden.core.spec import ModelSpec
 from ekiden.core.spec.model import Linear
-from ekiden.core.spec.quantization import BLOCK, MODELOPT_FILE
+from ekiden.core.spec.quantization import MODELOPT_FILE
 from ekiden.worker.kernels.ops import FP8, FP8_MAX, Scales
 from ekiden.worker.model.checkpoint import Source
 from ekiden.worker.model.quantize import quantize
@@ -53,9 +53,9 @@ class MatrixReader:
         if scheme is None or scheme.at_load:
             raise StartupError(f"tensor {name!r} is {FP8}, but no quantization_config or {MODELOPT_FILE} says so")
         *experts, outputs, inputs = shape
-        together = {"channel": 1, "block": BLOCK, "tensor": outputs}[scheme.granularity]
-        # Despite its name, the second is also a factor.
-        scale_name = f"{name}_scale" if f"{name}_scale" in self._source.left() else f"{name}_scale_inv"
+        together = scheme.rows_per_scale(outputs)
+        # Despite its name, Qwen's is a factor like the others.
+        scale_name = f"{name}_scale_inv" if f"{name}_scale_inv" in self._source.left() else f"{name}_scale"
         scales = self._source.take_scale(
             scale_name, (*experts, math.ceil(outputs / together), scheme.scales_in(inputs))
         )

@@ -23,7 +23,7 @@ def quantize(weight: Tensor, scheme: Quantization) -> tuple[Tensor, Tensor]:
 
     slabs = weight.flatten(0, -2).split(slab)
     peaks = torch.cat([in_blocks(rows).abs().amax(-1) for rows in slabs]).float().view(-1, outputs, blocks)
-    together = {"channel": 1, "block": BLOCK, "tensor": outputs}[scheme.granularity]
+    together = scheme.rows_per_scale(outputs)
     peaks = functional.pad(peaks, (0, 0, 0, -outputs % together)).unflatten(1, (-1, together)).amax(2)
     scales = (peaks.clamp(min=LEAST_PEAK) / largest).repeat_interleave(together, 1)[:, :outputs].flatten(0, 1)
     rounded = torch.empty(len(scales), inputs, dtype=dtype, device=weight.device)
