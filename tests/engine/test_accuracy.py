@@ -7,7 +7,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ekiden.front.hub import download
-from ekiden.tools.bench.run import read_spec
 from tests.support.backends import CPU, cases, is_interpreted
 from tests.support.checkpoints import SMOLLM, logprobs_of, save_random_model
 from tests.support.driver import drive, random_tokens, request
@@ -30,14 +29,9 @@ def their_logprobs(folder, tokens, dtype, device="cpu"):
 def assert_no_worse_than_transformers(folder, tokens, ours, options):
     exact = their_logprobs(folder, tokens, torch.float32, options["device"])
     theirs = their_logprobs(folder, tokens, getattr(torch, options["dtype"]), options["device"])
-    our_error, their_error = (ours - exact).abs(), (theirs - exact).abs()
-    print(f"mean error {our_error.mean():.2e}, transformers' {their_error.mean():.2e}")
-    if read_spec(str(folder)).experts:
-        # Near a tie, rounding sends a token to another expert. Those few would decide a mean by chance.
-        assert our_error.median() <= 1.2 * their_error.median()
-        assert our_error.quantile(0.9) <= 1.2 * their_error.quantile(0.9)
-    else:
-        assert our_error.mean() <= 1.2 * their_error.mean()
+    our_error, their_error = (ours - exact).abs().mean(), (theirs - exact).abs().mean()
+    print(f"mean error {our_error:.2e}, transformers' {their_error:.2e}")
+    assert our_error <= 1.2 * their_error
 
 
 def assert_close_in_float32(folder, tokens, ours, options):

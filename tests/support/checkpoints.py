@@ -110,7 +110,29 @@ def randomize(model):
         mean, deviation = (norm_mean, 0.2) if "norm" in name else (0.0, 1.5 * parameter.shape[-1] ** -0.5)
         # Values that bfloat16 holds exactly, so that every dtype loads the same model.
         parameter.data = parameter.data.normal_(mean, deviation, generator=generator).bfloat16().float()
+    if experts := getattr(model.config, "num_local_experts", None):
+        _keep_routers_from_ties(model, experts, generator)
     return model
+
+
+@torch.no_grad()
+def _keep_routers_from_ties(model, experts, generator):
+    """Near a tie, any rounding sends a token to another expert, and that error would drown all others.
+
+    So each token carries evenly spaced marks in a few channels that no layer writes, and routers read mostly those.
+    """
+    channels = slice(37, 37 + experts)
+    for name, parameter in model.named_parameters():
+        if "embed_tokens" in name:
+            ranks = torch.rand(len(parameter), experts, generator=generator).argsort(1)
+            parameter[:, channels] = (ranks - experts // 2) / 16
+        elif "o_proj.weight" in name or "down_proj" in name:
+            parameter[..., channels, :] = 0
+        elif "post_attention_layernorm" in name:
+            parameter[channels] = 1
+        elif name.endswith(".gate.weight"):
+            parameter /= 64
+            parameter[:, channels] = 16 * torch.eye(experts)[torch.randperm(experts, generator=generator)]
 
 
 def save_random_model(folder, family, max_shard_size="1GB", **changes):

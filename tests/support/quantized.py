@@ -87,7 +87,7 @@ def _quantize(weight, form, generator):
     height, width = (side or whole for side, whole in zip(form["tile"], weight.shape, strict=True))
     peaks = torch.nn.functional.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0]
     # Scales that differ widely, so that taking a neighbour's shows.
-    scales = peaks / 448 * (1.01 + 3 * torch.rand(peaks.shape, generator=generator))
+    scales = peaks.clamp(min=1e-3) / 448 * (1.01 + 3 * torch.rand(peaks.shape, generator=generator))
     scales = scales.to(form.get("scale_dtype", torch.float32))
     factors = torch.kron(scales.float(), torch.ones(height, width))[: weight.shape[0], : weight.shape[1]]
     rounded = (weight / factors).to(torch.float8_e4m3fn)
