@@ -117,6 +117,25 @@ def test_the_first_cause_of_an_end_stands(root):
     assert [(one["ending"], one["stacks"]) for one in processes()] == [("it failed", "")]
 
 
+def test_a_header_cannot_give_orders_to_the_terminal(root):
+    with recording() as recorder:
+        recorder.describe(device="\x1b[2J")
+        assert "(?[2J, rank 0" in inspect(root)
+
+
+def test_a_folder_that_cannot_be_read_is_not_called_empty(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")  # as root, whom no mode keeps out
+    with pytest.raises(RecordError, match="symbolic links"):
+        inspect(tmp_path / "loop")
+
+
+def test_the_folder_may_be_given_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(runs.ROOT_VARIABLE, "~/flight")
+    monkeypatch.chdir(tmp_path)
+    assert ended_record().parents[1] == tmp_path / "flight"
+
+
 def test_records_are_private(root):
     path = ended_record()
     assert [one.stat().st_mode & 0o077 for one in (path, path.parent, root)] == [0, 0, 0]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -101,3 +102,22 @@ def test_a_worker_that_hangs_or_crashes_leaves_stacks_and_its_request_moves(serv
     assert "987654321" not in worker["ending"] + worker["stacks"]
     if fault != "fail":
         assert " in follow_launcher\n" in worker["stacks"]  # another thread
+
+
+def test_a_healthy_worker_cancels_the_timers_second_stage_however_long_its_timeout():
+    """The timer's signal can be handled just after a look, as when a frozen worker thaws."""
+    script = f"""
+import os, signal, time
+from ekiden.flight.worker_recorder import WorkerRecorder
+from ekiden.worker import watchdog
+
+recorder = WorkerRecorder()
+watchdog.dump_stacks_on_death(recorder)
+watchdog.start_watchdog(recorder, lambda: 0, 60)
+while not int(open("/proc/self/status").read().split("SigCgt:")[1].split()[0], 16) & 1 << signal.SIGQUIT - 1:
+    time.sleep(0.01)
+time.sleep(0.1)
+os.kill(os.getpid(), signal.SIGQUIT)
+time.sleep({SECOND_STAGE_SEC + 0.3})
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

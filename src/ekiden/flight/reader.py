@@ -71,9 +71,11 @@ def _parse_header(path: Path, head: bytes) -> tuple[Header, int]:
     if version != VERSION:
         raise RecordError(f"{path} has format {version}, and this release of Ekiden reads format {VERSION}")
     try:
-        return msgspec.json.decode(head[PREFIX.size :].rstrip(b"\0"), type=Header), slots
+        header = msgspec.json.decode(head[PREFIX.size :].rstrip(b"\0"), type=Header)
     except (msgspec.DecodeError, UnicodeError):
         raise RecordError(f"{path} is damaged: its header cannot be read") from None
+    texts = {name: value for name, value in msgspec.structs.asdict(header).items() if isinstance(value, str)}
+    return msgspec.structs.replace(header, **{name: _printable(text.encode()) for name, text in texts.items()}), slots
 
 
 def _parse_events(ring: bytes, slots: int) -> list[Event]:

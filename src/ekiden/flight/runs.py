@@ -19,7 +19,7 @@ MAX_ENDED_IN_RUN = 32
 
 def root_folder() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(os.environ.get(ROOT_VARIABLE) or Path(state, "ekiden", "flight"))
+    return Path(os.environ.get(ROOT_VARIABLE) or Path(state, "ekiden", "flight")).expanduser()
 
 
 def this_run() -> Path:

@@ -8,6 +8,7 @@ Either way the end is a SIGALRM, on which the interpreter dumps the stacks witho
 import ctypes
 import faulthandler
 import logging
+import math
 import os
 import signal
 import struct
@@ -21,7 +22,9 @@ from ekiden.flight.worker_recorder import WorkerRecorder
 
 logger = logging.getLogger(__name__)
 
-LOOKS_PER_TIMEOUT = 8
+MIN_LOOKS = 8
+# Well within the timer's second stage, so that a healthy process always cancels that.
+MAX_LOOK_SEC = 1.0
 
 
 def dump_stacks_on_death(recorder: WorkerRecorder) -> None:
@@ -40,8 +43,9 @@ def start_watchdog(recorder: WorkerRecorder, progress: Callable[[], int], timeou
 
 def _watch(recorder: WorkerRecorder, progress: Callable[[], int], timeout_sec: float) -> None:
     timer = _DeadMansTimer() if sys.platform == "linux" else None
-    look_sec, last_seen, stalled_looks = timeout_sec / LOOKS_PER_TIMEOUT, None, 0
-    while stalled_looks < LOOKS_PER_TIMEOUT:
+    looks = max(MIN_LOOKS, math.ceil(timeout_sec / MAX_LOOK_SEC))
+    look_sec, last_seen, stalled_looks = timeout_sec / looks, None, 0
+    while stalled_looks < looks:
         if timer:
             timer.wind(look_sec + timeout_sec)
         time.sleep(look_sec)

@@ -1,5 +1,6 @@
 """From a record's events to what a person asks: does it live, where is it, and what did it do last?"""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -58,8 +59,12 @@ class Process(Struct):
 def load_records(path: Path | None) -> tuple[list[Record], list[str]]:
     """Of a file, a run, or the latest run in a folder of runs. Also returns why others could not be read."""
     path = path or runs.root_folder()
-    if path.is_file():
+    try:
+        os.listdir(path)  # a search would take a folder that it may not read for an empty one
+    except NotADirectoryError:
         return [read_record(path)], []
+    except OSError as error:
+        raise RecordError(f"there is no flight record to read in {path}: {error.strerror}") from None
     records, problems = [], []
     for file in next(filter(None, map(runs.list_records, [path, *runs.list_runs(path)])), list[Path]()):
         try:
