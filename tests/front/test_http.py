@@ -156,7 +156,7 @@ def test_our_own_fields_reach_the_worker(client, shared_model):
         (complete, "suffix", "x"),
         (complete, "best_of", 2),
         (complete, "n", 129),
-        (chat, "tools", [{"type": "function", "function": {"name": "f"}}]),
+        (chat, "tools", [{"type": "function", "function": {"name": "two words"}}]),
         (chat, "response_format", {"type": "json_schema"}),
         (chat, "guided_decoding", {"regex": "("}),
         (chat, "messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),

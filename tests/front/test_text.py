@@ -8,8 +8,6 @@ import pytest
 from ekiden import RequestError, SamplingParams
 from ekiden.core.messages import Sampling, Submit
 from ekiden.front.choice import Choice
-from ekiden.front.params import convert
-from ekiden.front.text.template import Conversation
 from ekiden.front.text.tokenizer import Tokenizer
 from tests.front.helpers import END, TEXT, VOCAB_SIZE, byte_fallback_tokenizer, byte_level_tokenizer, write_model
 
@@ -102,8 +100,7 @@ def test_token_bytes_join_to_the_text(tokenizer):
 
 
 def render(folder, override=None):
-    conversation = convert({"messages": [{"role": "user", "content": "hi"}]}, Conversation)
-    return Tokenizer(folder, override).template.render(conversation)
+    return Tokenizer(folder, override).template.render([{"role": "user", "content": "hi"}])
 
 
 def test_where_the_template_comes_from(tmp_path):

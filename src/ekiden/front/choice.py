@@ -1,7 +1,7 @@
 """One sequence being generated: the tokens that a worker has sent, and the text made of them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -9,13 +9,16 @@ from msgspec import Struct
 from ekiden.core.errors import EkidenError, RequestError, WorkerError
 from ekiden.core.messages import Scored, Submit
 from ekiden.core.routing.dispatcher import Request
+from ekiden.front.chat.calls import CallDelta
+from ekiden.front.chat.form import Form
+from ekiden.front.chat.reader import Reader
 from ekiden.front.grammar.builder import Draft
 from ekiden.front.params import SamplingParams
 from ekiden.front.text.detokenizer import Detokenizer
 from ekiden.front.text.stops import StopStrings
 from ekiden.front.text.tokenizer import Tokenizer
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
 
 
 class Delta(Struct):
@@ -26,6 +29,8 @@ class Delta(Struct):
     scores: list[Scored]
     first: bool
     finish_reason: FinishReason | None
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
 
 
 class Timings(Struct, frozen=True):
@@ -47,9 +52,11 @@ class Choice(Request):
         streaming: bool,
         conversation: str | None = None,
         draft: Draft | None = None,
+        form: Form | None = None,
     ) -> None:
         # A choice that need not `advance` with every token is decoded once, at its end.
-        super().__init__(submit, conversation, incremental=streaming or bool(params.stop))
+        ends_here = bool(params.stop) or (form is not None and form.ends_at_first_call)
+        super().__init__(submit, conversation, incremental=streaming or ends_here)
         self.params, self.draft = params, draft
         self.listener: Callable[[Choice], None] = lambda choice: None  # called when there is something to `take`
         self.finish_reason: FinishReason | None = None
@@ -57,10 +64,15 @@ class Choice(Request):
         self.error: EkidenError | None = None
         self.decode_ms = 0.0
         self._streaming = streaming
-        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens) if tokenizer else None
+        self._tokenizer = tokenizer
+        markers = Reader.markers(form) if form else ()
+        self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens, markers) if tokenizer else None
+        self._reader = Reader(form, guided=params.guided_decoding is not None) if form else None
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
         self._stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
         self._pieces: list[str] = []
+        self._emit = self._reader.feed if self._reader else self._pieces.append
+        self._found_end = False  # in the text, of which the worker knows nothing
         self._decoded = self._taken = 0
 
     def catch_up(self) -> None:
@@ -71,7 +83,7 @@ class Choice(Request):
         elif finished.reason in ("stop", "length"):
             self.advance(finished.reason)
         else:
-            if self._stops:
+            if self.incremental:
                 self.advance()  # a stop string may have come before the failure
             if not self.finish_reason:
                 self.fail((RequestError if finished.reason == "invalid" else WorkerError)(finished.message))
@@ -81,14 +93,15 @@ class Choice(Request):
         if self._detokenizer:
             hide_last = ending == "stop" and (self.draft is not None or not self.params.include_stop_str_in_output)
             self._decode(self._detokenizer, len(self.tokens) - hide_last, ending is not None)
-        if self._stops and self._stops.found:
+        if self._found_end:
             del self.tokens[self._decoded :], self.scores[self._decoded :]
-            # "stop" promises that the output meets its grammar, and a stop string may have cut it anywhere.
-            ending, self.stop_reason = "length" if self.draft else "stop", self._stops.found
+            ending, self.stop_reason = "stop", self._stops.found if self._stops else None
         elif ending == "stop" and self.tokens[-1] in (self.params.stop_token_ids or ()):
             self.stop_reason = self.tokens[-1]
         if ending:
-            self.finish_reason = ending
+            if self._reader:
+                self._reader.feed("", last=True)
+            self.finish_reason = self._judge_stop() if ending == "stop" else ending
             self.decode_ms = (time.monotonic() - self.started_sec) * 1000 if self.started_sec else 0.0
         if ending or self._streaming:
             self.listener(self)
@@ -99,28 +112,41 @@ class Choice(Request):
 
     def take(self) -> Delta:
         start, self._taken = self._taken, len(self.tokens)
-        text = "".join(self._pieces)
+        delta = Delta("".join(self._pieces), self.tokens[start:], self.scores[start:], start == 0, self.finish_reason)
         self._pieces.clear()
-        return Delta(text, self.tokens[start:], self.scores[start:], start == 0, self.finish_reason)
+        if reader := self._reader:
+            delta.text, delta.reasoning, delta.calls = (
+                reader.answer.take(),
+                reader.reasoning.take(),
+                reader.calls.take(),
+            )
+        return delta
+
+    def _judge_stop(self) -> FinishReason:
+        """Only an output that meets its grammar, and whose calls are whole, may say that it has stopped."""
+        if self.draft and self._tokenizer and self.stop_reason not in (None, *self._tokenizer.added_tokens.values()):
+            return "length"  # to a grammar it was text like any other, and may have come anywhere
+        if self._reader and self._reader.calls.count:
+            return "length" if self._reader.calls.unfinished else "tool_calls"
+        return "stop"
 
     def _decode(self, detokenizer: Detokenizer, end: int, final: bool) -> None:
         if not self.incremental:
-            self._pieces.append(detokenizer.whole(self.tokens[:end]))
+            self._emit(detokenizer.whole(self.tokens[:end]))
             return
         while self._decoded < end:
             self._decoded += 1
             if self._add_text(detokenizer.step(self.tokens[self._decoded - 1])):
                 return
         if final and not self._add_text(detokenizer.flush()) and self._stops:
-            self._pieces.append(self._stops.held)
+            self._emit(self._stops.held)
 
     def _add_text(self, piece: str) -> bool:
-        """Returns whether it completed a stop string."""
-        if self._stops is None:
-            self._pieces.append(piece)
-            return False
-        self._pieces.append(self._stops.feed(piece, armed=self._decoded > self.submit.sampling.min_tokens))
-        return self._stops.found is not None
+        """Returns whether the output ends here: at a stop string, or with the only call that is wanted."""
+        stops, reader = self._stops, self._reader
+        self._emit(stops.feed(piece, armed=self._decoded > self.submit.sampling.min_tokens) if stops else piece)
+        self._found_end = bool((stops and stops.found) or (reader and reader.has_enough))
+        return self._found_end
 
 
 def slowest_timings(choices: list[Choice]) -> Timings:

@@ -15,6 +15,7 @@ from ekiden.core.cluster_config import Layout, split_options
 from ekiden.core.errors import RequestError
 from ekiden.core.messages import DEFAULT_PRIORITY
 from ekiden.front.background import BackgroundFront
+from ekiden.front.chat.conversation import Conversation
 from ekiden.front.choice import Choice
 from ekiden.front.files import ModelFiles
 from ekiden.front.fleet import Fleet
@@ -26,7 +27,6 @@ from ekiden.front.prepare import Prompt, encode_chat, encode_prompt
 from ekiden.front.progress import ProgressBar
 from ekiden.front.results import RequestOutput
 from ekiden.front.status import cluster_info
-from ekiden.front.text.template import Conversation
 from ekiden.front.text.tokenizer import TOKENIZER_FILES
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]

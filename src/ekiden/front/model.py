@@ -10,6 +10,7 @@ from msgspec import Struct
 from ekiden.core.config import Options
 from ekiden.core.errors import RequestError, StartupError
 from ekiden.core.spec import ModelSpec, parse_spec
+from ekiden.front.chat.dialect import Dialect, check_parsers
 from ekiden.front.files import ModelFiles, read_json
 from ekiden.front.params import parse_params
 from ekiden.front.text.tokenizer import TOKENIZER_FILES, Tokenizer
@@ -38,6 +39,7 @@ class Model:
     spec: ModelSpec
     options: Options
     tokenizer: Tokenizer | None
+    dialect: Dialect | None  # if there is a tokenizer
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]  # for requests over HTTP and for `ekiden chat`
 
@@ -54,6 +56,7 @@ def load_model(
     served_name: str | None = None,
 ) -> Model:
     """Find the files, set any workers loading them, and read the front's share meanwhile."""
+    check_parsers(options)
     files = ModelFiles(name, options.revision)
     folder = files.fetch(_CONFIG_FILES)
     if not (folder / "config.json").exists():
@@ -66,7 +69,9 @@ def load_model(
         load_weights(folder, spec, options, tokenizer_folder / "tokenizer.json" if tokenizer_folder else None)
     tokenizer = Tokenizer(tokenizer_folder, options.chat_template) if tokenizer_folder else None
     eos_token_ids = frozenset(token for token in _eos_token_ids(folder, tokenizer) if 0 <= token < spec.vocab_size)
-    return Model(served_name or name, files.source, spec, options, tokenizer, eos_token_ids, _sampling_defaults(folder))
+    dialect = Dialect(tokenizer, options) if tokenizer else None
+    defaults = _sampling_defaults(folder)
+    return Model(served_name or name, files.source, spec, options, tokenizer, dialect, eos_token_ids, defaults)
 
 
 def _fetch_tokenizer(name: str, files: ModelFiles, options: Options) -> Path | None:

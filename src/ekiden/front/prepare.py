@@ -11,13 +11,14 @@ from msgspec import structs
 
 from ekiden.core.errors import RequestError
 from ekiden.core.messages import Sampling, Submit, WorkerInfo
+from ekiden.front.chat.conversation import Conversation
+from ekiden.front.chat.form import Form
 from ekiden.front.choice import Choice
 from ekiden.front.grammar.builder import Builder, Draft
 from ekiden.front.grammar.guides import guide
 from ekiden.front.grammar.screen import screen
 from ekiden.front.model import Model
 from ekiden.front.params import SamplingParams, Scheduling
-from ekiden.front.text.template import Conversation
 from ekiden.front.text.tokenizer import Tokenizer
 
 # Below these, sampling is greedy in all but rounding, and float32 would overflow or underflow.
@@ -31,6 +32,7 @@ _ids = itertools.count()
 class Prompt(NamedTuple):
     text: str | None
     tokens: list[int]
+    form: Form | None = None  # of the reply to a chat
 
 
 def encode_prompt(model: Model, prompt: Any, add_special_tokens: bool = True) -> Prompt:
@@ -46,17 +48,21 @@ def encode_prompt(model: Model, prompt: Any, add_special_tokens: bool = True) ->
 
 
 def encode_chat(model: Model, conversation: Conversation) -> Prompt:
-    text = model.need_tokenizer("messages").template.render(conversation)
-    return encode_prompt(model, text, add_special_tokens=False)  # the template has written them
+    model.need_tokenizer("messages")
+    assert model.dialect
+    text, form = model.dialect.write(conversation)
+    return encode_prompt(model, text, add_special_tokens=False)._replace(form=form)  # the template has written them
 
 
 def draft_grammar(model: Model, prompt: Prompt, params: SamplingParams, param: str = "guided_decoding") -> Draft | None:
     """`param` is the field that the guide came from."""
-    if params.guided_decoding is None:
+    form = prompt.form
+    asked = None if form and form.must_call else params.guided_decoding  # a reply that is all calls has no answer
+    if not (asked or (form and form.constrains_calls)):
         return None
-    builder = Builder(model.need_tokenizer(param), param)
-    start = guide(builder, params.guided_decoding)
-    return builder.finish(start)
+    builder = Builder(model.need_tokenizer(param), param if asked else "tools")
+    answer = guide(builder, asked) if asked else ""
+    return builder.finish(form.express(builder, answer) if form else answer)
 
 
 def make_choices(
@@ -80,7 +86,7 @@ def make_choices(
     for index in range(params.n):
         seeded = structs.replace(sampling, seed=_derive_seed(sampling.seed, index)) if index else sampling
         submit = Submit(next(_ids), tokens, len(tokens), seeded, scheduling.priority, scheduling.cache_salt)
-        choices.append(Choice(submit, params, model.tokenizer, streaming, conversation, draft))
+        choices.append(Choice(submit, params, model.tokenizer, streaming, conversation, draft, prompt.form))
     return choices
 
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Self
 
@@ -24,6 +24,21 @@ class Logprob(Struct, frozen=True, gc=False):
 
 
 @dataclass
+class CalledFunction:
+    name: str
+    arguments: str = ""  # JSON
+
+
+@dataclass
+class ToolCall:
+    """In OpenAI's shape."""
+
+    id: str = field(compare=False)
+    function: CalledFunction
+    type: str = "function"
+
+
+@dataclass
 class CompletionOutput:
     """One of a request's `n` outputs. The `_diff` fields hold what the latest step of an iteration added."""
 
@@ -35,6 +50,9 @@ class CompletionOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] = field(default_factory=list)  # None for the first token
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    reasoning_content: str = ""  # in a chat; then `text` is only the answer
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_content_diff: str = field(default="", repr=False, compare=False)
     text_diff: str = field(default="", repr=False, compare=False)
     token_ids_diff: list[int] = field(default_factory=list, repr=False, compare=False)
     logprobs_diff: list[dict[int, Logprob]] = field(default_factory=list, repr=False, compare=False)
@@ -42,6 +60,12 @@ class CompletionOutput:
     @property
     def length(self) -> int:
         return len(self.token_ids)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the messages of the next chat."""
+        optional = {"reasoning_content": self.reasoning_content, "tool_calls": list(map(asdict, self.tool_calls))}
+        return {"role": "assistant", "content": self.text, **{key: value for key, value in optional.items() if value}}
 
 
 class RequestOutput:
@@ -52,7 +76,7 @@ class RequestOutput:
 
     def __init__(self, background: BackgroundFront, prompt: Prompt, choices: list[Choice], streaming: bool) -> None:
         self.request_id = choices[0].submit.id
-        self.prompt, self.prompt_token_ids = prompt
+        self.prompt, self.prompt_token_ids = prompt.text, prompt.tokens
         self.outputs = [CompletionOutput(index) for index in range(len(choices))]
         self.cached_tokens = 0
         self.finished = False
@@ -167,6 +191,7 @@ class RequestOutput:
                 return
             for output in self.outputs:
                 output.text_diff, output.token_ids_diff, output.logprobs_diff = "", [], []
+                output.reasoning_content_diff = ""
             while self._inbox:
                 index, delta = self._inbox.popleft()
                 _extend(self.outputs[index], delta, self._choices[index])
@@ -177,6 +202,12 @@ class RequestOutput:
 def _extend(output: CompletionOutput, delta: Delta, choice: Choice) -> None:
     output.text += delta.text
     output.text_diff += delta.text
+    output.reasoning_content += delta.reasoning
+    output.reasoning_content_diff += delta.reasoning
+    for call in delta.calls:
+        if call.id and call.name:
+            output.tool_calls.append(ToolCall(call.id, CalledFunction(call.name)))
+        output.tool_calls[call.index].function.arguments += "".join(call.pieces)
     output.token_ids += delta.tokens
     output.token_ids_diff += delta.tokens
     if delta.first and choice.params.prompt_logprobs is not None:

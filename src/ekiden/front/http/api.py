@@ -5,6 +5,7 @@ from pathlib import PurePath
 from msgspec import structs
 
 from ekiden.core.errors import RequestError
+from ekiden.front.chat.conversation import Conversation
 from ekiden.front.choice import Choice
 from ekiden.front.front import Front
 from ekiden.front.http.bodies import (
@@ -22,7 +23,6 @@ from ekiden.front.http.replies import ChatReply, CompletionReply, Json, Reply
 from ekiden.front.model import Model
 from ekiden.front.params import SamplingParams, Scheduling
 from ekiden.front.prepare import Prompt, check_token_ids, draft_grammar, encode_chat, encode_prompt, make_choices
-from ekiden.front.text.template import Conversation
 
 # All count each prompt `n` times.
 MAX_CHOICES = 4096
@@ -63,7 +63,9 @@ class Api:
         delivery, scheduling = body.take(Delivery), body.take_scheduling()
         half, params, given = self._take_half(body, params)
         body.refuse_the_rest()
-        choices = self._choices(body, given or [encode_chat(self._model, conversation)], params, scheduling, delivery)
+        prompt = encode_chat(self._model, conversation)
+        prompt = given[0]._replace(form=prompt.form) if given else prompt
+        choices = self._choices(body, [prompt], params, scheduling, delivery)
         return self._arrange(half, ChatReply(self._model.name, self._model.tokenizer, choices, params, delivery))
 
     def tokenize(self, raw: bytes) -> Json:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from ekiden.core.errors import RequestError, suggest
 from ekiden.core.messages import DEFAULT_PRIORITY
+from ekiden.front.chat.conversation import Conversation
 from ekiden.front.params import (
     Count,
     SamplingParams,
@@ -18,7 +19,6 @@ from ekiden.front.params import (
     lacking,
     parse_params,
 )
-from ekiden.front.text.template import Conversation
 
 S = TypeVar("S", bound=Struct)
 
@@ -26,24 +26,19 @@ COMPLETION_MAX_TOKENS = 16  # OpenAI's default; a chat has none
 MAX_NESTING = 64
 
 # Bookkeeping for hosted services, which changes no reply.
-_HARMLESS = frozenset(
-    {"metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"}
-)
+_HARMLESS = frozenset({"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"})
 
 # The feature that a field asks for, and the values that leave it off.
 _LACKING: dict[str, tuple[str, tuple[object, ...]]] = {
     "audio": ("audio output", ()),
     "best_of": ("choosing the best of several outputs", (1,)),
     "chat_template": ("a template supplied by the request", ()),
-    "function_call": ("tool calling", ("none", "auto")),
-    "functions": ("tool calling", ([],)),
+    "function_call": ("the deprecated form of 'tool_choice'", ("none", "auto")),
+    "functions": ("the deprecated form of 'tools'", ([],)),
     "lora_request": ("LoRA", ()),
     "modalities": ("output other than text", (["text"],)),
     "prediction": ("predicted outputs", ()),
-    "reasoning_effort": ("control of reasoning effort", ()),
     "suffix": ("filling in the middle", ("",)),
-    "tool_choice": ("tool calling", ("none", "auto")),
-    "tools": ("tool calling", ([],)),
     "use_beam_search": ("beam search", (False,)),
     "web_search_options": ("web search", ()),
 }

@@ -67,7 +67,7 @@ class Metrics(Collector):
             self._queue.observe(choice.started.queue_ms / 1000)
             if choice.started.transfer_ms:
                 self._transfer.observe(choice.started.transfer_ms / 1000)
-            if choice.finish_reason in ("stop", "length"):
+            if choice.finish_reason in ("stop", "length", "tool_calls"):
                 self._whole.observe(first_token_sec + decode_sec)
                 if len(choice.tokens) > 1:
                     self._per_token.observe(decode_sec / (len(choice.tokens) - 1))

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from ekiden.front.chat.calls import CallDelta
 from ekiden.front.choice import Choice, Delta, slowest_timings
 from ekiden.front.http.bodies import Delivery
 from ekiden.front.http.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
@@ -91,10 +92,22 @@ class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _content(self, index: int, delta: Delta) -> Json:
-        message = {"role": "assistant", "content": delta.text} if delta.first else {"content": delta.text}
+        message: Json = {"role": "assistant"} if delta.first else {}
+        message["content"] = delta.text or (None if delta.calls else "")
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = list(map(self._call, delta.calls))
         wanted = self._params.logprobs is not None
         logprobs = chat_logprobs(self._tokenizer, delta.tokens, delta.scores) if wanted else None
         return {"delta" if self.delivery.stream else "message": message, "logprobs": logprobs}
+
+    def _call(self, delta: CallDelta) -> Json:
+        function = {"arguments": "".join(delta.pieces)}
+        call: Json = {"index": delta.index} if self.delivery.stream else {}
+        if delta.name is None:
+            return {**call, "function": function}
+        return {**call, "id": delta.id, "type": "function", "function": {"name": delta.name, **function}}
 
 
 class CompletionReply(Reply):

@@ -1,5 +1,7 @@
 """Output tokens to text, a token at a time."""
 
+from collections.abc import Iterable
+
 from tokenizers.decoders import DecodeStream
 
 from ekiden.front.text.tokenizer import REPLACEMENT, Tokenizer
@@ -9,13 +11,17 @@ _MAX_SILENT_TOKENS = 64
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, markers: Iterable[str] = ()) -> None:
+        """The tokens of `markers` are never skipped."""
+        self._markers = {tokenizer.added_tokens[text]: text for text in markers if text in tokenizer.added_tokens}
         self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
         self._stream = DecodeStream(tokenizer.lead_in, skip_special_tokens)
         self._silent: list[int] = []  # the tokens since the last text, such as the first bytes of a character
 
     def step(self, token: int) -> str:
         """The text that this token completes."""
+        if token in self._markers:
+            return self.flush() + self._markers[token]
         try:
             text: str | None = self._stream.step(self._tokenizer.backend, token)
         except Exception:  # with byte fallback, a stray byte changes how the bytes before it decode
@@ -37,5 +43,7 @@ class Detokenizer:
     def whole(self, tokens: list[int]) -> str:
         """The text of a whole output, equal to that of its steps and a flush."""
         text = self._tokenizer.decode_continuation(tokens, self._skip_special_tokens)
-        # Only broken characters can come out differently in one piece.
-        return "".join(map(self.step, tokens)) + self.flush() if REPLACEMENT in text else text
+        # Only broken characters and markers can come out differently in one piece.
+        if REPLACEMENT in text or not self._markers.keys().isdisjoint(tokens):
+            return "".join(map(self.step, tokens)) + self.flush()
+        return text

@@ -2,12 +2,9 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
-
-from msgspec import Meta, Struct
+from typing import Any
 
 from ekiden.core.errors import RequestError
-from ekiden.front.params import convert, lacking
 
 logger = logging.getLogger(__name__)
 
@@ -25,84 +22,44 @@ _RESERVED = frozenset(
 )
 
 
-class _Part(Struct):
-    type: str
-    text: str | None = None
-
-
-class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[Any] | None = None
-    function_call: Any = None
-    audio: Any = None
-
-
-class Conversation(Struct, kw_only=True, forbid_unknown_fields=True):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=10_000)]
-    add_generation_prompt: bool | None = None  # None: unless the final message is continued
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-
-
 class ChatTemplate:
-    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        self._source, self._special_tokens = source, special_tokens
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        """`sources` are by transformers' names: "default", and perhaps "tool_use"."""
+        self._sources, self._special_tokens = sources, special_tokens
+
+    def source(self, with_tools: bool) -> str | None:
+        return self._sources.get("tool_use" if with_tools and "tool_use" in self._sources else "default")
 
     def warm_up(self) -> None:
         """Import the renderer and compile the template now, which would otherwise stall the first chat."""
         try:
-            self.render(convert({"messages": [{"role": "user", "content": "Hi"}]}, Conversation))
+            self.render([{"role": "user", "content": "Hi"}])
         except RequestError as error:
             logger.warning("%s", error)
 
-    def render(self, conversation: Conversation) -> str:
-        if self._source is None:
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[Any] | None = None,
+        opens_reply: bool = True,
+        continues: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        if (source := self.source(with_tools=bool(tools))) is None:
             raise RequestError("the model has no chat template; use completions, or set 'chat_template' at start-up")
-        variables = conversation.chat_template_kwargs or {}
-        if reserved := _RESERVED.intersection(variables):
+        if reserved := _RESERVED.intersection(variables or ()):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)!r}", "chat_template_kwargs")
-        continues = conversation.continue_final_message
-        if continues and conversation.add_generation_prompt:
-            raise RequestError("add_generation_prompt rules out continue_final_message", "continue_final_message")
-        messages = [self._plain(message, self._source) for message in conversation.messages]
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
             rendered: Any = render_jinja_template(  # in Jinja's sandbox
                 [messages],
-                chat_template=self._source,
-                add_generation_prompt=conversation.add_generation_prompt is not False and not continues,
+                tools=tools,
+                chat_template=source,
+                add_generation_prompt=opens_reply,
                 continue_final_message=continues,
-                **{**self._special_tokens, **variables},
+                **{**self._special_tokens, **(variables or {})},
             )
         except Exception as error:  # a template is a program, and can raise anything
-            raise RequestError(f"the chat template failed: {error}", "messages") from None
+            raise RequestError(f"the chat template failed: {error!s:.1000}", "messages") from None
         return str(rendered[0][0])
-
-    @staticmethod
-    def _plain(message: _Message, source: str) -> dict[str, str]:
-        if message.tool_calls or message.function_call or message.role == "tool":
-            raise lacking("messages", "tool calling")
-        if message.audio:
-            raise lacking("messages", "audio input")
-        content = message.content or ""
-        # A template that has never heard of developers would drop their message, or name a role unknown to the model.
-        role = "system" if message.role == "developer" and "developer" not in source else message.role
-        plain = {
-            "role": role,
-            "content": content if isinstance(content, str) else "\n".join(map(_text_of, content)),
-            "name": message.name,
-            "reasoning_content": message.reasoning_content,
-        }
-        return {key: value for key, value in plain.items() if value is not None}
-
-
-def _text_of(part: _Part) -> str:
-    if part.type != "text":
-        raise lacking("messages", f"content of type {part.type!r}")
-    if part.text is None:
-        raise RequestError("a content part of type 'text' needs 'text'", "messages")
-    return part.text

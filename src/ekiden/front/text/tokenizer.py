@@ -58,7 +58,7 @@ class Tokenizer:
         special_tokens = _special_tokens(folder)
         eos = special_tokens.get("eos_token")
         self.eos_token_id: int | None = self.backend.token_to_id(eos) if eos else None
-        self.template = ChatTemplate(_template_source(folder, config, chat_template), special_tokens)
+        self.template = ChatTemplate(_template_sources(folder, config, chat_template), special_tokens)
         # Some decoders drop the space that opens a text. Output continues a prompt, so it is decoded after these.
         self.lead_in = self.encode("a", add_special_tokens=False)
         self._lead_in_chars = len(self.decode(self.lead_in, skip_special_tokens=False))
@@ -128,11 +128,11 @@ def _special_tokens(folder: Path) -> dict[str, str]:
     return found
 
 
-def _template_source(folder: Path, config: _Config, override: str | None) -> str | None:
+def _template_sources(folder: Path, config: _Config, override: str | None) -> dict[str, str]:
     if override is not None:
-        return override if re.search(r"\{[{%]", override) else read_text(Path(override).expanduser())
+        return {"default": override if re.search(r"\{[{%]", override) else read_text(Path(override).expanduser())}
     if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
+        return {"default": read_text(folder / "chat_template.jinja")}
     if isinstance(config.chat_template, list):
-        return next((entry.template for entry in config.chat_template if entry.name == "default"), None)
-    return config.chat_template
+        return {entry.name: entry.template for entry in config.chat_template}
+    return {} if config.chat_template is None else {"default": config.chat_template}

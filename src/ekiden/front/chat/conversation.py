@@ -1,0 +1,96 @@
+"""A chat as a user gives it."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from ekiden.core.errors import RequestError
+from ekiden.front.params import convert_field, lacking
+
+# No character of these could be mistaken for the syntax of a call.
+ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Called(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class PastCall(Struct):
+    function: _Called
+    id: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
+    function_call: Any = None
+    audio: Any = None
+
+    def text(self) -> str:
+        if self.function_call:
+            raise lacking("messages", "the deprecated 'function_call' (use 'tool_calls')")
+        if self.audio:
+            raise lacking("messages", "audio input")
+        return "\n".join(map(_text_of, self.content)) if isinstance(self.content, list) else self.content or ""
+
+
+class Function(Struct):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class Conversation(Struct, kw_only=True, forbid_unknown_fields=True):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=1024)] | None = None  # templates get them as they came
+    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    add_generation_prompt: bool | None = None  # None: unless the final message is continued
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def callable_functions(self) -> dict[str, Function]:
+        """Those that `tool_choice` leaves the model, by name."""
+        tools = convert_field(self.tools or [], list[_Tool], "tools")
+        functions = {tool.function.name: tool.function for tool in tools}
+        if len(functions) < len(tools):
+            raise RequestError("two of the 'tools' have the same name", "tools")
+        if isinstance(self.tool_choice, _Tool):
+            if (name := self.tool_choice.function.name) not in functions:
+                raise RequestError(f"'tool_choice' names {name!r}, which is not among the 'tools'", "tool_choice")
+            return {name: functions[name]}
+        if self.tool_choice == "required" and not functions:
+            raise RequestError("'tool_choice' is 'required', but there are no 'tools'", "tool_choice")
+        return {} if self.tool_choice == "none" else functions
+
+    def variables(self) -> dict[str, Any]:
+        """For the template."""
+        effort = self.reasoning_effort
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return {**implied, **(self.chat_template_kwargs or {})}
+
+
+def _text_of(part: _Part) -> str:
+    if part.type not in ("text", "refusal"):
+        raise RequestError(f"'messages' hold a part of type {part.type[:40]!r}; Ekiden reads only text", "messages")
+    if (text := part.text if part.type == "text" else part.refusal) is None:
+        raise RequestError(f"a content part of type {part.type!r} needs {part.type!r}", "messages")
+    return text
