@@ -2,8 +2,9 @@
 
 Greedy, it repeats its prompt over and over; with a temperature it draws any id from the seed. A `cache_salt` says what
 happens after one round of the prompt: "hold" stalls (a request that was moved here goes on), "error" and "invalid" end
-the request that way, "poison" kills the worker, and "long step" takes `LONG_STEP_SEC`. It caches every prompt, and
-counts a fetch without making one. Each message received is appended to `commands.jsonl` in the model's folder, if that
+the request that way ("refuse" does so before any token), "poison" kills the worker, and "long step" takes
+`LONG_STEP_SEC`. It caches every prompt, and counts a fetch without making one. With a salt from `saying`, it writes
+those tokens, several to an update. Each message received is appended to `commands.jsonl` in the model's folder, if that
 file exists. While a file `broken` is there, it fails to start.
 """
 
@@ -39,6 +40,11 @@ from ekiden.core.pages import block_keys
 COMMAND = (sys.executable, __file__)
 BLOCK_TOKENS = 16
 LONG_STEP_SEC = 3
+SAY, TOKENS_SAID_AT_ONCE = "say ", 3
+
+
+def saying(tokens):
+    return SAY + "".join(chr(0x100 + token) for token in tokens)
 
 
 def scored(token, top):
@@ -103,10 +109,13 @@ class Script:
             del self.running[key]
             if position == submit.prompt_len == len(submit.tokens) and submit.cache_salt == "hold":
                 self.held.add(key)
-            elif reason := self.extend(submit, position, updates[key[0]]):
+                continue
+            end = position + (TOKENS_SAID_AT_ONCE if submit.cache_salt.startswith(SAY) else 1)
+            reasons = (self.extend(submit, at, updates[key[0]]) for at in range(position, end))
+            if reason := next(filter(None, reasons), None):
                 updates[key[0]].finished.append(Finished(submit.id, reason, f"scripted {reason}"))
             else:
-                self.running[key] = (submit, position + 1)
+                self.running[key] = (submit, end)
         self.stats.running = len(self.running) + len(self.held)
         self.stats.generated_tokens += sum(len(update.tokens) for update in updates.values())
         if self.stored:
@@ -131,6 +140,8 @@ class Script:
 
     def extend(self, submit, position, update):
         sampling, length = submit.sampling, submit.prompt_len
+        if submit.cache_salt == "refuse":
+            return "invalid"
         if position == len(submit.tokens) - length:
             self.start(submit, update)
         if sampling.max_tokens == 0:
@@ -142,7 +153,9 @@ class Script:
         if position == length and submit.cache_salt == "long step":
             time.sleep(LONG_STEP_SEC)
         token = submit.tokens[position % length]
-        if sampling.temperature:
+        if submit.cache_salt.startswith(SAY):
+            token = ord(submit.cache_salt[len(SAY) + position]) - 0x100
+        elif sampling.temperature:
             token = random.Random(f"{sampling.seed} {position}").randrange(self.launch.spec.vocab_size)
         if token in sampling.stop_token_ids and position < sampling.min_tokens:
             token = 100

@@ -4,11 +4,14 @@ import json
 import subprocess
 import time
 
+import jsonschema
 import openai
 import psutil
+import pydantic
 import pytest
 
 from ekiden import LLM, SamplingParams
+from tests.front.families import TOOLS
 from tests.front.helpers import EKIDEN, SMOLLM, USES_COMPLETIONS, eventually, serve, write_model
 
 pytestmark = [pytest.mark.slow, USES_COMPLETIONS]
@@ -38,6 +41,26 @@ def test_a_streamed_chat(client):
     assert whole.finish_reason == "stop"
     chunks = client.chat.completions.create(**fields, stream=True)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.message.content
+
+
+def test_a_reply_is_parsed_into_a_pydantic_model(client):
+    class City(pydantic.BaseModel):
+        name: str = pydantic.Field(max_length=20)
+        is_capital: bool
+
+    reply = client.chat.completions.parse(model=SMOLLM, messages=QUESTION, temperature=0, response_format=City)
+    assert "Paris" in reply.choices[0].message.parsed.name
+
+
+def test_a_model_that_knows_no_tools_makes_a_required_call(client):
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    fields = {"model": SMOLLM, "temperature": 0, "tools": TOOLS[:1], "max_tokens": 60}
+    called = client.chat.completions.create(
+        messages=messages, tool_choice="required", parallel_tool_calls=False, **fields
+    ).choices[0]
+    [call] = called.message.tool_calls
+    assert (called.finish_reason, call.function.name) == ("tool_calls", "weather")
+    jsonschema.validate(json.loads(call.function.arguments), TOOLS[0]["function"]["parameters"])
 
 
 def test_chat_prompts_equal_transformers(client, smollm, scripted):

@@ -1,4 +1,4 @@
-"""Tokens to text, with every token arriving in a step of its own."""
+"""Tokens to text."""
 
 import json
 import random
@@ -17,14 +17,15 @@ def tokenizer(request, tmp_path_factory):
     return Tokenizer(write_model(tmp_path_factory.mktemp("model"), request.param))
 
 
-def run(tokenizer, tokens, streaming, ending="length", **fields):
+def run(tokenizer, tokens, streaming, ending="length", together=1, **fields):
     params = SamplingParams(**fields)
     submit = Submit(0, [0], 1, Sampling(max_tokens=len(tokens), min_tokens=params.min_tokens or 0))
     choice, pieces = Choice(submit, params, tokenizer, streaming), []
     choice.listener = lambda choice: pieces.append(choice.take().text)
     for count, token in enumerate(tokens, start=1):
         choice.tokens.append(token)
-        if choice.incremental or count == len(tokens):
+        choice.scores.append(count)
+        if (choice.incremental and count % together == 0) or count == len(tokens):
             choice.advance(ending if count == len(tokens) else None)
         if choice.finish_reason:
             break
@@ -74,6 +75,17 @@ def test_every_substring_works_as_a_stop_string(tokenizer, keep):
             assert text == TEXT[: TEXT.index(stop)] + stop * keep
             assert (choice.finish_reason, choice.stop_reason) == ("stop", stop)
             assert stop not in tokenizer.decode_continuation(choice.tokens[:-1], True)
+
+
+@pytest.mark.parametrize("stop", ["伝 to", "n", "never"])
+def test_tokens_that_come_together_count_as_if_they_came_one_by_one(tokenizer, stop):
+    tokens = continuation(tokenizer, f"not {TEXT}")
+
+    def outcome(together):
+        text, choice = run(tokenizer, tokens, True, together=together, stop=stop, min_tokens=4)
+        return text, choice.tokens, choice.scores, choice.finish_reason, choice.stop_reason
+
+    assert outcome(2) == outcome(7) == outcome(len(tokens)) == outcome(1)
 
 
 def test_text_held_for_a_stop_string_is_released_at_the_end(tokenizer):

@@ -45,6 +45,16 @@ def test_a_moved_request_carries_its_tokens_and_keeps_its_first_account_of_the_p
     assert not dispatcher.cancel(request)
 
 
+def test_several_tokens_of_one_update_keep_their_order_and_their_scores():
+    dispatcher = make("a")
+    scored, plain = begin(dispatcher, logprobs=0), begin(dispatcher)
+    one, other = (command.id for command in dispatcher.take_commands()["a"])
+    scores = {index: Scored(-index, 1, [], []) for index in (3, 0, 1)}
+    dispatcher.on_update("a", Update(Stats(), ids=[one, one, other, one], tokens=[5, 6, 7, 8], scores=scores), 1)
+    assert (scored.tokens, [score.logprob for score in scored.scores]) == ([5, 6, 8], [0, -1, -3])
+    assert (plain.tokens, plain.scores, dispatcher.take_changed()) == ([7], [], [scored, plain])
+
+
 def test_a_request_moved_in_mid_prompt_is_scored_afresh_and_its_lost_time_counts_as_queueing():
     dispatcher = make("a", "b")
     request = begin(dispatcher, prompt_logprobs=1)

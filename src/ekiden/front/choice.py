@@ -115,11 +115,8 @@ class Choice(Request):
         delta = Delta("".join(self._pieces), self.tokens[start:], self.scores[start:], start == 0, self.finish_reason)
         self._pieces.clear()
         if reader := self._reader:
-            delta.text, delta.reasoning, delta.calls = (
-                reader.answer.take(),
-                reader.reasoning.take(),
-                reader.calls.take(),
-            )
+            delta.text, delta.reasoning = reader.answer.take(), reader.reasoning.take()
+            delta.calls = reader.calls.take()
         return delta
 
     def _judge_stop(self) -> FinishReason:

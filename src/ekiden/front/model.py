@@ -10,6 +10,7 @@ from msgspec import Struct
 from ekiden.core.config import Options
 from ekiden.core.errors import RequestError, StartupError
 from ekiden.core.spec import ModelSpec, parse_spec
+from ekiden.core.spec.quantization import MODELOPT_FILE
 from ekiden.front.chat.dialect import Dialect, check_parsers
 from ekiden.front.files import ModelFiles, read_json
 from ekiden.front.params import parse_params
@@ -58,10 +59,12 @@ def load_model(
     """Find the files, set any workers loading them, and read the front's share meanwhile."""
     check_parsers(options)
     files = ModelFiles(name, options.revision)
-    folder = files.fetch(_CONFIG_FILES)
+    folder = files.fetch([*_CONFIG_FILES, MODELOPT_FILE])
     if not (folder / "config.json").exists():
         raise StartupError(f"model {name!r} has no config.json")
-    spec = parse_spec(read_json(folder / "config.json", dict[str, Any]))
+    spec = parse_spec(
+        read_json(folder / "config.json", dict[str, Any]), read_json(folder / MODELOPT_FILE, dict[str, Any])
+    )
     tokenizer_folder = _fetch_tokenizer(name, files, options)
     if load_weights:
         if options.load_format != "dummy":
@@ -70,7 +73,7 @@ def load_model(
     tokenizer = Tokenizer(tokenizer_folder, options.chat_template) if tokenizer_folder else None
     eos_token_ids = frozenset(token for token in _eos_token_ids(folder, tokenizer) if 0 <= token < spec.vocab_size)
     dialect = Dialect(tokenizer, options) if tokenizer else None
-    defaults = _sampling_defaults(folder)
+    defaults = _sampling_defaults(folder, options)
     return Model(served_name or name, files.source, spec, options, tokenizer, dialect, eos_token_ids, defaults)
 
 
@@ -95,8 +98,9 @@ def _eos_token_ids(folder: Path, tokenizer: Tokenizer | None) -> list[int]:
     return [token for entry in found for token in ([entry] if isinstance(entry, int) else entry or [])]
 
 
-def _sampling_defaults(folder: Path) -> dict[str, Any]:
-    config = read_json(folder / "generation_config.json", dict[str, Any])
+def _sampling_defaults(folder: Path, options: Options) -> dict[str, Any]:
+    wanted = options.generation_config != "trtllm"
+    config = read_json(folder / "generation_config.json", dict[str, Any]) if wanted else {}
     defaults = {"temperature": 1.0, "max_tokens": None}
     defaults |= {field: config[key] for key, field in _DEFAULTS.items() if config.get(key) is not None}
     if config.get("do_sample") is False:

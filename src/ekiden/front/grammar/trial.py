@@ -20,7 +20,7 @@ TOO_COMPLEX = (
 )
 # Enough for indented JSON. Without a bound, a weak model writes whitespace until it runs out of tokens.
 WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
-_MAX_MESSAGE_CHARS = 500
+_LINE_CHARS = 160
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 
@@ -36,18 +36,19 @@ def compile_draft(main: str, parts: list[tuple[str, str, Any]]) -> str:
         elif kind == "regex" and (len(value) - len(value.rstrip("\\"))) % 2:  # the converter would double it
             raise ValueError("the regex ends in a lone backslash")
         else:
-            lark = f"start: /{regex_to_lark(value)}/" if kind == "regex" else any_to_lark(value)
+            lark = f"start: /{regex_to_lark(value, use_ascii='d')}/" if kind == "regex" else any_to_lark(value)
             grammars.append({"name": name, "lark_grammar": lark})
     grammar = json.dumps({"grammars": grammars}, ensure_ascii=False, separators=(",", ":"))
-    limits = LLParserLimits(verbose_errors=False)
+    limits, bytewise = LLParserLimits(verbose_errors=False), LLTokenizer("byte", slices=[])
     failed, remarks = LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
     if failed:
         raise ValueError(remarks[0])
-    if not any("no tokenizer" in remark for remark in remarks):  # else it names tokens, which only a worker knows
-        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise ValueError(f"no output can match it ({matcher.get_error().splitlines()[0]})")
+    for part in grammars[1:]:
+        matcher = LLMatcher(bytewise, json.dumps({"grammars": [part]}), log_level=0, limits=limits)
+        if not matcher.is_error():  # else it names tokens, which only a worker knows
+            matcher.compute_bitmask()
+            if matcher.is_error():
+                raise ValueError(f"no output can match it ({matcher.get_error().splitlines()[0]})")
     return grammar
 
 
@@ -121,9 +122,9 @@ def _can_end(node: Any, ending: set[str]) -> bool:
 
 
 def _shorten(message: str) -> str:
-    """A message may quote all of the input between its beginning and its cause."""
-    half = _MAX_MESSAGE_CHARS // 2
-    return message if len(message) <= _MAX_MESSAGE_CHARS else f"{message[:half]} ... {message[-half:]}"
+    """A message may quote all of the input, several times, on the lines around its cause."""
+    lines = (line if len(line) <= _LINE_CHARS else f"{line[:_LINE_CHARS]}..." for line in message.splitlines()[:5])
+    return "\n".join(lines)
 
 
 def main() -> int:
