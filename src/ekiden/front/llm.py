@@ -73,7 +73,7 @@ class LLM:
         options = self._model.options
         files = ModelFiles(options.tokenizer or self._model.source, None if options.tokenizer else options.revision)
         loaded = AutoTokenizer.from_pretrained(files.fetch(TOKENIZER_FILES), trust_remote_code=False)
-        loaded.chat_template = self._model.tokenizer.template._source
+        loaded.chat_template = self._model.tokenizer.template.source(with_tools=False)
         return loaded
 
     def cluster_info(self) -> dict[str, Any]:
