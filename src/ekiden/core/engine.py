@@ -19,10 +19,11 @@ from ekiden.core.handoff.messages import (
 )
 from ekiden.core.intake import Intake, Limits
 from ekiden.core.kv_cache import KvCache
-from ekiden.core.messages import Cancel, Finished, PeerLost, Started, Stats, Submit, Update
+from ekiden.core.messages import Cancel, Finished, PeerLost, Scored, Started, Stats, Submit, Update
 from ekiden.core.plan import Plan, StepResult
 from ekiden.core.scheduler import Scheduler, Step
 from ekiden.core.sequence import Sequence, State
+from ekiden.core.speculation.speculator import Speculator
 from ekiden.core.tiers import Store, Tiers
 
 NOT_FINITE_MESSAGE = "the model gave NaN or infinite logits for this request; with float16, try bfloat16 or float32"
@@ -38,6 +39,8 @@ class Engine:
         self._stats, self._intake = Stats(), Intake(limits)
         self.cache = KvCache(options.kv_cache_config, limits.pages, limits.layout)
         self._scheduler = Scheduler(options, self.cache, self._stats, observer=self)
+        self._speculator = Speculator(options, self.cache) if options.speculative_config.draft_len else None
+        self._committed_sec = 0.0
         self._sequences: dict[tuple[bytes, int], Sequence] = {}
         self._in_flight: deque[Step] = deque()
         self._updates: defaultdict[bytes, Update] = defaultdict(lambda: Update(self._stats))
@@ -110,6 +113,8 @@ class Engine:
         self.lender.tick(now_sec)
 
     def schedule(self, now_sec: float) -> Plan | None:
+        if self._in_flight and self._in_flight[-1].plan.drafts:
+            return None  # where each sequence goes on depends on how many of its drafts were right
         for sequence in self.tiers.finish_copies(now_sec) if self.tiers else ():
             self._turn_to_peers(sequence, now_sec)
         step = self._scheduler.schedule(now_sec)
@@ -117,6 +122,8 @@ class Engine:
             self.tiers.start_saves()
         if step is None:
             return None
+        if self._speculator:
+            self._speculator.extend(step)
         self._stats.steps += 1
         self._stats.overlapped_steps += bool(self._in_flight)
         self._in_flight.append(step)
@@ -125,21 +132,21 @@ class Engine:
     def commit(self, result: StepResult, now_sec: float) -> None:
         """Take in the result of the oldest step in flight, once every rank has finished it."""
         step = self._in_flight.popleft()
-        block_size = self.cache.block_size
-        for entry, (sequence, end, token) in enumerate(zip(step.sequences, step.plan.ends, result.tokens, strict=True)):
-            start, sequence.computed = sequence.computed, end
-            if start < sequence.prompt_len:
-                self._stats.computed_tokens += min(end, sequence.prompt_len) - start
-            if step.plan.page_copies:
+        plan = step.plan
+        for entry, (sequence, end, token) in enumerate(zip(step.sequences, plan.ends, result.tokens, strict=True)):
+            if plan.page_copies:
                 self.cache.end_copy(sequence)
-            if token < 0:
-                self.cache.distrust(sequence)
-            elif end // block_size > sequence.sealed:
-                self.cache.seal(sequence)
-            if sequence.state is not State.ENDED:
+            sequence.unsettled = 0
+            if entry in plan.drafts:
+                self._verify(sequence, entry, plan.drafts[entry], result, now_sec)
+            else:
+                self._advance(sequence, end, finite=token >= 0)
                 self._deliver(sequence, entry, result, now_sec)
             if sequence.state is not State.RUNNING:
                 self._scheduler.settle(sequence)
+        if self._speculator:
+            self._speculator.time(step, now_sec - max(step.now_sec, self._committed_sec))
+            self._committed_sec = now_sec
 
     def may_evict(self, pages: int) -> bool:
         return self.tiers is None or self.tiers.may_evict(pages)
@@ -171,8 +178,39 @@ class Engine:
         self._sequences[client, request.id] = sequence = self._intake.make_sequence(client, request, now_sec)
         self._scheduler.add(sequence)
 
+    def _advance(self, sequence: Sequence, end: int, finite: bool = True) -> None:
+        start, sequence.computed = sequence.computed, end
+        if start < sequence.prompt_len:
+            self._stats.computed_tokens += min(end, sequence.prompt_len) - start
+        if not finite:
+            self.cache.distrust(sequence)
+        elif end // self.cache.block_size > sequence.sealed:
+            self.cache.seal(sequence)
+
+    def _verify(self, sequence: Sequence, entry: int, drafts: int, result: StepResult, now_sec: float) -> None:
+        """Take the tokens of an entry with drafts as if each had come from a step of its own."""
+        assert self._speculator
+        drafter, following = self._speculator.drafter, result.following[entry]
+        self._stats.drafted_tokens += drafts
+        drafter.learn(drafts, len(following))
+        if result.tokens[entry] < 0:
+            sequence.may_draft = False  # the NaN may be a wrong draft's, so the position is computed again without
+        else:
+            self._advance(sequence, sequence.computed + 1)
+            self._deliver(sequence, entry, result, now_sec)
+        for token, score in following:
+            if sequence.state is State.ENDED:
+                break
+            self._stats.accepted_tokens += 1
+            sequence.unsettled += drafter.writes_pages
+            self._advance(sequence, sequence.computed + 1)
+            self._append(sequence, token, score, now_sec)
+        sequence.scheduled = sequence.computed
+
     def _deliver(self, sequence: Sequence, entry: int, result: StepResult, now_sec: float) -> None:
-        token, tokens = result.tokens[entry], sequence.tokens
+        token = result.tokens[entry]
+        if sequence.state is State.ENDED:
+            return
         if sequence.lent_for:
             if token < 0:
                 self._scheduler.end(sequence, now_sec)
@@ -181,19 +219,22 @@ class Engine:
         if token < 0 or entry in result.errors:
             self._finish(sequence, "error", now_sec, result.errors.get(entry, NOT_FINITE_MESSAGE))
             return
-        update = self._updates[sequence.client]
         if entry in result.prompt_scores:
-            update.prompt_scores.append((sequence.id, result.prompt_scores[entry]))
-        if sequence.computed < len(tokens):
+            self._updates[sequence.client].prompt_scores.append((sequence.id, result.prompt_scores[entry]))
+        if sequence.computed < len(sequence.tokens):
             return
         if not sequence.started:
             sequence.started = True
-            update.started.append(_started(sequence, now_sec))
+            self._updates[sequence.client].started.append(_started(sequence, now_sec))
+        self._append(sequence, token, result.scores.get(entry), now_sec)
+
+    def _append(self, sequence: Sequence, token: int, score: Scored | None, now_sec: float) -> None:
+        tokens, update = sequence.tokens, self._updates[sequence.client]
         if len(tokens) < sequence.max_len:
             tokens.append(token)
             self._stats.generated_tokens += 1
-            if sequence.sampling.logprobs is not None:
-                update.scores[len(update.tokens)] = result.scores[entry]
+            if score is not None:
+                update.scores[len(update.tokens)] = score
             update.ids.append(sequence.id)
             update.tokens.append(token)
             if token in sequence.sampling.stop_token_ids:

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from ekiden.core.handoff.messages import Id
 from ekiden.core.messages import FetchOrder, Sampling
@@ -17,6 +18,14 @@ class State(Enum):
     RUNNING = auto()
     PREEMPTED = auto()
     ENDED = auto()
+
+
+class Guess(NamedTuple):
+    """The latest tokens expected from a sequence's own history, kept to see whether they come true."""
+
+    position: int
+    matched: int  # the length of the repeat that they follow
+    tokens: list[int]
 
 
 @dataclass(slots=True)
@@ -78,6 +87,8 @@ class Sequence:
     unsettled: int = 0  # computed tokens whose entries a drafter has yet to write
     copy_sources: list[int] = field(default_factory=list)  # pages held until the step that copies them is done
     poisoned: bool = False  # a step gave NaN, so its pages are not to be trusted
+    guess: Guess | None = None
+    may_draft: bool = True
 
     resumed: bool = False
     started: bool = False

@@ -5,8 +5,9 @@ The edit is a function of the request's history alone, so it is the same after a
 
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 
 import numpy as np
 import torch
@@ -54,6 +55,17 @@ class Edits:
         if self.length == self._may_stop_at:
             for stop in self._stops:
                 self._refresh(stop)
+
+    def ahead(self, drafts: Sequence[int]) -> list["Edits"]:
+        """The edits now, and as they would be after each draft."""
+        states = [self]
+        for token in drafts:
+            state = copy(states[-1])
+            for name in ("_counts", "_index", "tokens", "scales", "offsets"):
+                setattr(state, name, copy(getattr(state, name)))
+            state.observe(token)
+            states.append(state)
+        return states
 
     def _refresh(self, token: int) -> None:
         index = self._index.setdefault(token, len(self.tokens))

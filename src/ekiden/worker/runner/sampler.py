@@ -1,10 +1,14 @@
 """From a step's hidden states to tokens and logprobs."""
 
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ekiden.core.messages import Sampling, Scored
@@ -19,15 +23,21 @@ from ekiden.worker.runner.penalties import Edits, edited, needs_edits, within_fl
 _POSITION_STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
 
+# By entry: the tokens of its draft rows.
+Drafts = Mapping[int, Sequence[int]]
+
+
 @dataclass
 class Sampled:
-    """A step's results on their way to the host."""
+    """A step's results on their way to the host. A pick is a row that is sampled: an entry has one, and one a draft."""
 
+    drafts: Drafts
+    first_picks: list[int]  # by entry, then the number of picks
     tokens: list[Tensor] = field(default_factory=list)
-    scores: list[tuple[list[int], list[int], Scores]] = field(default_factory=list)  # entries, and each one's top
+    scores: list[tuple[dict[int, int], Scores]] = field(default_factory=list)  # with each pick's top
     prompt_scores: list[tuple[PromptScoring, Scores]] = field(default_factory=list)
-    observers: list[tuple[int, Edits]] = field(default_factory=list)  # entries whose token is a real one
-    grammars: list[tuple[int, Grammar]] = field(default_factory=list)  # likewise
+    edits: dict[int, Edits] = field(default_factory=dict)  # of the entries whose token is a real one
+    grammars: dict[int, Grammar] = field(default_factory=dict)  # likewise
 
 
 class Sampler:
@@ -53,14 +63,26 @@ class Sampler:
         if sampling.logprobs is not None:
             self._tops[slot] = sampling.logprobs
 
-    def launch(self, plan: Plan, batch: Batch) -> Sampled:
+    def draws(self, slots: Ints, positions: Ints) -> NDArray[np.void]:
+        """How to sample the tokens that follow these positions."""
+        draws = self._draws[slots]
+        draws["key"] += positions.astype(np.uint64) * _POSITION_STRIDE
+        return draws
+
+    def launch(self, plan: Plan, batch: Batch, drafts: Drafts) -> Sampled:
         """Call this once the step before has been read: penalties and grammars depend on its tokens."""
-        sampled = Sampled()
+        rows, first_picks = batch.starts[1:] - 1, list(range(len(batch.starts)))
+        if drafts:
+            picks = [1 + len(drafts.get(entry, ())) for entry in range(len(rows))]
+            first_picks = [0, *accumulate(picks)]
+            rows = (np.arange(first_picks[-1]) + (batch.starts[1:] - first_picks[1:]).repeat(picks)).astype(np.int32)
+        sampled = Sampled(drafts, first_picks)
         # A few rows of logits at a time, so that memory grows with neither the batch nor the prompt.
-        size = self._ops.max_logit_rows
-        last_rows = batch.starts[1:] - 1
-        for first in range(0, len(last_rows), size):
-            self._sample(plan, batch, first, last_rows[first : first + size], sampled)
+        size, start = self._ops.max_logit_rows, 0
+        while start < len(plan.slots):
+            end = bisect_right(first_picks, first_picks[start] + size) - 1
+            self._sample(plan, batch, range(start, end), rows[first_picks[start] : first_picks[end]], sampled)
+            start = end
         for scoring in plan.prompt_scoring:
             for first in range(0, len(scoring.targets), size):
                 targets = np.array(scoring.targets[first : first + size], np.int32)
@@ -71,45 +93,52 @@ class Sampler:
         return sampled
 
     def read(self, sampled: Sampled) -> StepResult:
-        result = StepResult([token for part in sampled.tokens for token in part.tolist()])
-        for entry, edits in sampled.observers:
-            edits.observe(max(result.tokens[entry], 0))
-        for entry, grammar in sampled.grammars:
-            if grammar.error:
-                result.errors[entry] = grammar.error
-            grammar.observe(result.tokens[entry])
-        for entries, tops, scores in sampled.scores:
-            result.scores.update(zip(entries, _unpack(scores, tops), strict=True))
-        for scoring, scores in sampled.prompt_scores:
-            result.prompt_scores.setdefault(scoring.entry, []).extend(_unpack(scores, [scoring.top] * len(scores.ids)))
+        tokens, firsts = [token for part in sampled.tokens for token in part.tolist()], sampled.first_picks
+        scores: dict[int, Scored] = {}
+        for tops, part in sampled.scores:
+            scores.update(zip(tops, _unpack(part, list(tops.values())), strict=True))
+        result = StepResult(tokens, scores)
+        if sampled.drafts:
+            result.tokens = [tokens[pick] for pick in firsts[:-1]]
+            result.scores = {entry: scores[pick] for entry, pick in enumerate(firsts) if pick in scores}
+        for entry, drafts in sampled.drafts.items():
+            first = firsts[entry]
+            picks = range(first + 1, first + 1 + _count_right(drafts, tokens[first : firsts[entry + 1]]))
+            result.following[entry] = [(tokens[pick], scores.get(pick)) for pick in picks]
+        result.errors = {entry: grammar.error for entry, grammar in sampled.grammars.items() if grammar.error}
+        for entry, observer in (*sampled.edits.items(), *sampled.grammars.items()):
+            if result.tokens[entry] >= 0:
+                observer.observe(result.tokens[entry])
+            for token, _ in result.following.get(entry, ()):
+                observer.observe(token)
+        for scoring, part in sampled.prompt_scores:
+            result.prompt_scores.setdefault(scoring.entry, []).extend(_unpack(part, [scoring.top] * len(part.ids)))
         return result
 
-    def _sample(self, plan: Plan, batch: Batch, first: int, rows: Ints, sampled: Sampled) -> None:
-        slots = batch.slots[rows]
-        draws = self._draws[slots]
-        draws["key"] += batch.positions[rows].astype(np.uint64) * _POSITION_STRIDE
-        listed = plan.slots[first : first + len(rows)] if self._edits or self._grammars or self._tops else []
-        edits = {
-            row: self._edits[slot]
-            for row, slot in enumerate(listed)
-            if slot in self._edits and self._edits[slot].length == plan.ends[first + row]
-        }
-        sampled.observers += [(first + row, row_edits) for row, row_edits in edits.items()]
-        grammars = {
-            row: self._grammars[slot]
-            for row, slot in enumerate(listed)
-            if slot in self._grammars and self._grammars[slot].length == plan.ends[first + row]
-        }
-        sampled.grammars += [(first + row, grammar) for row, grammar in grammars.items()]
-        tops = {row: self._tops[slot] for row, slot in enumerate(listed) if slot in self._tops}
+    def _sample(self, plan: Plan, batch: Batch, entries: range, rows: Ints, sampled: Sampled) -> None:
+        slots, first_pick = batch.slots[rows], sampled.first_picks[entries.start]
+        # All by row of the logits.
+        edits: dict[int, Edits] = {}
+        grammars: dict[int, tuple[Grammar, Sequence[int]]] = {}
+        tops: dict[int, int] = {}
         logits = self._logits(rows)
-        undrafted = {row: (grammar, ()) for row, grammar in grammars.items()}
-        with edited(logits, edits), masked(self._ops, logits, undrafted, restored=list(tops.keys() & grammars)):
-            tokens = self._ops.sample(logits, draws, slots)
+        for entry in entries if self._edits or self._grammars or self._tops else ():
+            slot, row, drafts = plan.slots[entry], sampled.first_picks[entry] - first_pick, sampled.drafts.get(entry, ())
+            length = plan.ends[entry] - len(drafts)
+            if slot in self._edits and self._edits[slot].length == length:
+                sampled.edits[entry] = self._edits[slot]
+                edits.update(enumerate(self._edits[slot].ahead(drafts), row))
+            if slot in self._grammars and self._grammars[slot].length == length:
+                sampled.grammars[entry] = self._grammars[slot]
+                grammars[row] = self._grammars[slot], drafts
+            if slot in self._tops:
+                tops.update(dict.fromkeys(range(row, row + 1 + len(drafts)), self._tops[slot]))
+        with edited(logits, edits), masked(self._ops, logits, grammars, restored=list(tops)):
+            tokens = self._ops.sample(logits, self.draws(slots, batch.positions[rows]), slots)
         sampled.tokens.append(download(tokens))
         if tops:
             scores = self._score(logits, tokens, np.array(list(tops), np.int32), max(tops.values()))
-            sampled.scores.append(([first + row for row in tops], list(tops.values()), scores))
+            sampled.scores.append(({first_pick + row: top for row, top in tops.items()}, scores))
 
     def _logits(self, rows: Ints) -> Tensor:
         return self._ops.logits(self._decoder.hidden, rows)
@@ -122,6 +151,14 @@ class Sampler:
         temperature = within_float32(sampling.temperature) if sampling.temperature > 0 else 0.0
         top_k = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
         return key, temperature, within_float32(sampling.top_p), sampling.min_p, top_k
+
+
+def _count_right(drafts: Sequence[int], drawn: list[int]) -> int:
+    """How many drafts in a row equal what was drawn. One that leads to NaN is left for the next step to find so."""
+    for count, draft in enumerate(drafts):
+        if draft != drawn[count] or drawn[count + 1] < 0:
+            return count
+    return len(drafts)
 
 
 def _unpack(scores: Scores, tops: list[int]) -> list[Scored]:

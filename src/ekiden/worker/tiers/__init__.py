@@ -1,0 +1,1 @@
+"""Pages kept in host memory and on disk. `ekiden.core.tiers` decides which."""
