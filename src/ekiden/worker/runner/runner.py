@@ -6,54 +6,63 @@ import numpy as np
 import torch
 
 from ekiden.core.plan import Plan, StepResult
-from ekiden.worker.kernels.ops import Batch, Cache
+from ekiden.worker.kernels.ops import Cache
 from ekiden.worker.kernels.transfer import upload
 from ekiden.worker.model.decoder import Decoder
-from ekiden.worker.runner.sampler import Sampled, Sampler
+from ekiden.worker.runner.batch import make_batch
+from ekiden.worker.runner.drafter import Drafter
+from ekiden.worker.runner.sampler import Drafts, Sampled, Sampler
 
 
 class Runner:
-    def __init__(self, decoder: Decoder[Any], arena: torch.Tensor) -> None:
-        self.ops = decoder.ops
+    def __init__(self, decoder: Decoder[Any], pool: torch.Tensor, drafter: Drafter | None, most_drafts: int) -> None:
+        """`pool` is bytes, a row for each page: the decoder's part, then the drafter's."""
+        self.ops, self.pool, self.drafter = decoder.ops, pool, drafter
         setup = self.ops.setup
         # Each row starts at a multiple of 16 bytes, or Triton would compile a variant for it.
         blocks = 4 * -(-setup.max_positions // (4 * setup.tokens_per_block))
         table_shape = len(setup.layout.windows), setup.max_sequences, blocks
         self.cache = Cache(
-            arena,
+            setup.view_pages(pool),
             page_table=torch.zeros(table_shape, dtype=torch.int32, device=setup.device),
-            last_tokens=torch.zeros(setup.max_sequences, dtype=torch.int32, device=setup.device),
+            last_tokens=torch.zeros((1 + most_drafts) * setup.max_sequences, dtype=torch.int32, device=setup.device),
         )
         self.ops.record(decoder.forward, self.cache, decoder.weights.head)
+        if drafter:
+            drafter.attach(pool[:, setup.page_bytes :], self.cache)
         self._sampler = Sampler(decoder)
-        self._sampled: Sampled | None = None
+        self._unread: tuple[Plan, Sampled] | None = None
         self._sampled_event = torch.cuda.Event() if setup.device.type == "cuda" else None
 
     def forward(self, plan: Plan) -> None:
-        self._plan, self._batch = plan, _batch(plan)
+        self._plan, self._batch = plan, make_batch(plan.slots, plan.ends, plan.counts, plan.tokens)
+        for admission in plan.admissions:
+            self._sampler.admit(admission)
+            if self.drafter:
+                self.drafter.admit(admission.slot)
         if plan.table_writes:
             writes = np.array(plan.table_writes, np.int32).T.copy()
             self.ops.note_pages(*writes)
+            if self.drafter:
+                self.drafter.note_pages(*writes[1:, writes[0] == 0])
             groups, slots, blocks, pages = upload(writes, self.ops.setup.device)
             self.cache.page_table[groups, slots, blocks] = pages
         for source, target in plan.page_copies:
-            self.cache.arena[target] = self.cache.arena[source]
+            self.pool[target] = self.pool[source]
         if self.ops.asynchronous:
-            self.ops.replay(self._batch)
+            self._compute()
 
     def sample(self) -> None:
         # A back end that blocks runs the pass only now, or it would hold up the tokens of the step before.
         if not self.ops.asynchronous:
-            self.ops.replay(self._batch)
-        for admission in self._plan.admissions:
-            self._sampler.admit(admission)
-        self._sampled = self._sampler.launch(self._plan, self._batch)
+            self._compute()
+        self._unread = self._plan, self._sampler.launch(self._plan, self._batch, self._drafts())
         if self._sampled_event:
             self._sampled_event.record()
 
     @property
     def has_unread_step(self) -> bool:
-        return self._sampled is not None
+        return self._unread is not None
 
     def wait(self) -> None:
         """Block until the step that was sampled last is done."""
@@ -62,14 +71,22 @@ class Runner:
 
     def read(self) -> StepResult:
         """Call it after `wait`."""
-        sampled, self._sampled = self._sampled, None
-        assert sampled is not None
-        return self._sampler.read(sampled)
+        assert self._unread is not None
+        (plan, sampled), self._unread = self._unread, None
+        result = self._sampler.read(sampled)
+        if self.drafter:
+            self.drafter.observe(plan, result)
+        return result
 
+    def _compute(self) -> None:
+        if self.drafter:
+            self.drafter.draft(self._plan, self._batch, self._sampler.draws)
+        self.ops.replay(self._batch)
+        if self.drafter:
+            self.drafter.follow(self._plan, self._batch)
 
-def _batch(plan: Plan) -> Batch:
-    slots, ends, counts = np.array([plan.slots, plan.ends, plan.counts], np.int32)
-    starts = np.zeros(len(counts) + 1, np.int32)
-    counts.cumsum(out=starts[1:])
-    positions = np.arange(len(plan.tokens), dtype=np.int32) + (ends - starts[1:]).repeat(counts)
-    return Batch(np.array(plan.tokens, np.int32), positions, slots.repeat(counts), starts)
+    def _drafts(self) -> Drafts:
+        if self.drafter:
+            return self.drafter.read_drafts()
+        ends = self._batch.starts[1:]
+        return {entry: self._plan.tokens[ends[entry] - count : ends[entry]] for entry, count in self._plan.drafts.items()}

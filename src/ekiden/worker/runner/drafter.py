@@ -1,0 +1,159 @@
+"""Drafting with a second model.
+
+It sees every token that the target sees, and keeps its entries at the end of the target's pages. So whatever happens to
+a page, be it reuse, a tier or a handoff, happens to both.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ekiden.core.plan import Plan, StepResult
+from ekiden.worker.kernels.ops import Batch, Cache, Ints
+from ekiden.worker.kernels.transfer import download, upload
+from ekiden.worker.model.decoder import Decoder
+from ekiden.worker.model.eagle import EagleHead
+from ekiden.worker.runner.batch import make_batch
+
+# Rows of logits at once.
+_MOST_PICKS = 64
+
+
+class Drafter:
+    def __init__(self, decoder: Decoder[Any], target: Decoder[Any]) -> None:
+        self.decoder, self._ops, self._target = decoder, decoder.ops, target
+        self._backlog: dict[int, list[int]] = {}  # by slot: accepted drafts that it has yet to take in as real tokens
+        self._drawn: list[tuple[list[int], Tensor]] = []  # entries, and a draft for each
+        self._drawn_event = torch.cuda.Event() if self._ops.setup.device.type == "cuda" else None
+
+    @property
+    def page_bytes(self) -> int:
+        return self._ops.setup.page_bytes
+
+    def attach(self, room: Tensor, target: Cache) -> None:
+        """`room` is its bytes of each page."""
+        setup = self._ops.setup
+        table = target.page_table[:1].expand(len(setup.layout.windows), -1, -1)
+        self._ops.record(self.decoder.forward, Cache(setup.view_pages(room), table, target.last_tokens), self._head)
+
+    def prepare(self, plan: Plan, writes: Ints) -> None:
+        """`writes` are the plan's, by column."""
+        for admission in plan.admissions:
+            self._backlog.pop(admission.slot, None)
+        if plan.table_writes:
+            self._note_pages(*writes[1:, writes[0] == 0])
+
+    def draft(self, plan: Plan, batch: Batch, draws: Callable[[Ints, Ints], NDArray[np.void]]) -> None:
+        """Fill the cells that the plan's draft rows name. It comes before the target's pass."""
+        entries, rows, self._drawn = sorted(plan.drafts), None, []
+        for depth in range(max(plan.drafts.values(), default=0)):
+            going_on = [index for index, entry in enumerate(entries) if plan.drafts[entry] > depth]
+            entries, before = [entries[index] for index in going_on], None if rows is None else rows[going_on]
+            ours = self._pass(plan, batch, {entry: range(depth, depth + 1) for entry in entries}, before)
+            rows = ours.starts[1:] - 1
+            for first in range(0, len(rows), _MOST_PICKS):
+                picked = rows[first : first + _MOST_PICKS]
+                slots = ours.slots[picked]
+                cells = slots + (depth + 1) * self._ops.setup.max_sequences
+                tokens = self._target.ops.sample(self.logits(picked), draws(slots, ours.positions[picked]), cells)
+                self._drawn.append((entries[first : first + _MOST_PICKS], download(tokens)))
+        if self._drawn and self._drawn_event:
+            self._drawn_event.record()
+
+    def follow(self, plan: Plan, batch: Batch) -> None:
+        """Take in the entries that had no drafts. It comes between the target's pass and its sampling."""
+        if rows := {entry: range(count) for entry, count in enumerate(plan.counts) if entry not in plan.drafts}:
+            self._pass(plan, batch, rows, None)
+
+    def read_drafts(self) -> dict[int, list[int]]:
+        """The device is still busy with the target's pass when these are ready."""
+        if self._drawn and self._drawn_event:
+            self._drawn_event.synchronize()
+        drafts: dict[int, list[int]] = {}
+        for entries, tokens in self._drawn:
+            for entry, token in zip(entries, tokens.tolist(), strict=True):
+                drafts.setdefault(entry, []).append(max(token, 0))
+        return drafts
+
+    def observe(self, plan: Plan, result: StepResult) -> None:
+        for entry, following in result.following.items():
+            self._backlog[plan.slots[entry]] = [result.tokens[entry], *(token for token, _ in following)][:-1]
+
+    def logits(self, rows: Ints) -> Tensor:
+        """Over the target's vocabulary."""
+        return self._ops.logits(self.decoder.hidden, rows)
+
+    @property
+    def _head(self) -> Any:
+        return self.decoder.weights.head
+
+    def _note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
+        for group in range(len(self._ops.setup.layout.windows)):
+            self._ops.note_pages(np.full_like(slots, group), slots, blocks, pages)
+
+    def _pass(self, plan: Plan, batch: Batch, rows: dict[int, range], before: Ints | None) -> Batch:
+        """Run these rows of these entries, each after its backlog. `before` has the rows that drafted them, if any."""
+        slots, ends, counts, tokens, starts = [], [], [], [], batch.starts.tolist()
+        for entry, wanted in rows.items():
+            fed = self._backlog.pop(plan.slots[entry], [])
+            fed += plan.tokens[starts[entry] + wanted.start : starts[entry] + wanted.stop]
+            slots.append(plan.slots[entry])
+            ends.append(plan.ends[entry] - plan.counts[entry] + wanted.stop)
+            counts.append(len(fed))
+            tokens += fed
+        ours = make_batch(slots, ends, counts, tokens)
+        self._feed(ours, before)
+        self._ops.replay(ours)
+        return ours
+
+    def _feed(self, batch: Batch, before: Ints | None) -> None:
+        """Put in place what a pass reads beside its tokens."""
+
+
+class EagleDrafter(Drafter):
+    """Pages also hold the target's features for each position, so a head can go on from any of them."""
+
+    def __init__(self, head: EagleHead[Any], target: Decoder[Any]) -> None:
+        super().__init__(head, target)
+        setup, vocab_size = head.ops.setup, target.ops.setup.spec.vocab_size
+        self._token_ids = head.token_ids
+        # The rows are as far apart as the target's, or its sampling kernels would be compiled again.
+        self._spread = torch.full((_MOST_PICKS, vocab_size + -vocab_size % 16), -torch.inf, device=setup.device)
+        self._spread = self._spread[:, :vocab_size]
+
+    @property
+    def page_bytes(self) -> int:
+        setup = self._ops.setup
+        return setup.page_bytes + setup.tokens_per_block * setup.spec.hidden_size * setup.dtype.itemsize
+
+    def attach(self, room: Tensor, target: Cache) -> None:
+        super().attach(room, target)
+        setup = self._ops.setup
+        self._features = room[:, setup.page_bytes :].view(setup.dtype).unflatten(1, (setup.tokens_per_block, -1))
+        self._table = np.zeros(target.page_table.shape[1:], np.int32)
+
+    def follow(self, plan: Plan, batch: Batch) -> None:
+        self._features[self._locate(batch.slots, batch.positions)] = self._target.features[: len(batch.slots)]
+        super().follow(plan, batch)
+
+    def logits(self, rows: Ints) -> Tensor:
+        return self._spread[: len(rows)].index_copy_(1, self._token_ids, super().logits(rows))
+
+    def _note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
+        super()._note_pages(slots, blocks, pages)
+        self._table[slots, blocks] = pages
+
+    def _feed(self, batch: Batch, before: Ints | None) -> None:
+        residual, rows = self.decoder.residual, len(batch.slots)
+        if before is None:
+            residual[:rows] = self._features[self._locate(batch.slots, np.maximum(batch.positions - 1, 0))]
+        elif before[-1] >= rows:  # else each is in its place already
+            residual[:rows] = residual[upload(before, residual.device)]
+
+    def _locate(self, slots: Ints, positions: Ints) -> tuple[Tensor, ...]:
+        blocks, offsets = np.divmod(positions, self._ops.setup.tokens_per_block)
+        return upload(np.array([self._table[slots, blocks], offsets], np.int64), self._features.device).unbind()
