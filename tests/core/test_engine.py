@@ -9,7 +9,7 @@ from ekiden.core.config import parse_options
 from ekiden.core.engine import Engine
 from ekiden.core.messages import Cancel
 from tests.support.audit import audit_pages
-from tests.support.driver import CLIENT, Driver, random_tokens, request
+from tests.support.driver import CLIENT, NO_DRAFTS, Driver, random_tokens, request
 from tests.support.fake_model import FULL, LAYOUTS, VOCAB_SIZE, FakeRunner, fake_limits, serial_run
 from tests.support.fake_store import FakeStore
 
@@ -21,7 +21,12 @@ class FakeWorker:
 
     def __init__(self, pages, kv=None, windows=FULL, tier_pages=0, failure_rate=0.0, **options):
         self.options = parse_options(
-            {"max_batch_size": 16, **options, "kv_cache_config": {"tokens_per_block": BLOCK, **(kv or {})}}
+            {
+                "max_batch_size": 16,
+                "speculative_config": NO_DRAFTS,
+                **options,
+                "kv_cache_config": {"tokens_per_block": BLOCK, **(kv or {})},
+            }
         )
         self.runner, self.queued = FakeRunner(pages, BLOCK, windows), deque()
         self.limits = fake_limits(pages, BLOCK, windows)
@@ -58,6 +63,7 @@ def random_request(rng, longest):
         priority=rng.choice([0.5, 0.5, 0.5, 0.1, 0.9]),
         max_tokens=rng.choice([0, 1, 5, min(150, longest - length)]),
         seed=rng.randrange(3),
+        top_k=rng.choice([0, 2]),
         stop_token_ids=rng.choice([(), (), (7,)]),
         prompt_logprobs=rng.choice([None, None, None, 0]),
     )
@@ -75,8 +81,11 @@ def run_random_load(seed):
         max_batch_size=rng.choice([1, 3, 16]),
         max_num_tokens=rng.choice([5, 40, 500]),
         enable_chunked_prefill=rng.random() < 0.8,
+        speculative_config={"max_draft_len": rng.choice([0, 3, 20]), "adaptive": rng.random() < 0.3},
         disable_overlap_scheduler=rng.random() < 0.3,
     )
+    if driver.engine._speculator:
+        driver.engine._speculator.drafter.writes_pages = rng.random() < 0.5
     submits, cancelled = {}, set()
     while len(submits) < 14:
         if rng.random() < 0.2:
@@ -106,7 +115,7 @@ def test_random_load_gives_serial_results_and_loses_no_page():
             error.add_note(f"seed {seed}")
             raise
         totals.update(preempted=stats.preemptions, reused=stats.reused_tokens, overlapped=stats.overlapped_steps)
-        totals.update(reloaded=stats.reloaded_tokens)
+        totals.update(reloaded=stats.reloaded_tokens, accepted=stats.accepted_tokens)
     assert min(totals.values()) > 100, totals
 
 

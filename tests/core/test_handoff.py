@@ -13,7 +13,7 @@ from ekiden.core.intake import Limits
 from ekiden.core.messages import Cancel, FetchOrder, Peer, PeerLost
 from ekiden.core.plan import StepResult
 from tests.support.audit import audit_pages
-from tests.support.driver import CLIENT, Driver, random_tokens, request
+from tests.support.driver import CLIENT, NO_DRAFTS, Driver, random_tokens, request
 from tests.support.fake_model import VOCAB_SIZE, FakeRunner, serial_run
 
 BLOCK, TIMEOUT_SEC = 16, 60
@@ -22,7 +22,14 @@ PROMPT = random_tokens(0, 100, VOCAB_SIZE)
 
 class Side:
     def __init__(self, name, pages=40, likeness=None, **options):
-        parsed = parse_options({"max_batch_size": 8, **options, "kv_cache_config": {"tokens_per_block": BLOCK}})
+        parsed = parse_options(
+            {
+                "max_batch_size": 8,
+                "speculative_config": NO_DRAFTS,
+                **options,
+                "kv_cache_config": {"tokens_per_block": BLOCK},
+            }
+        )
         identity = handoff.Identity(name, likeness or {"weights": "a"}, b"", ranks=2)
         self.engine = Engine(parsed, Limits(VOCAB_SIZE, pages, pages * BLOCK, pages * BLOCK), identity)
         self.runner, self.now = FakeRunner(pages, BLOCK), 0.0

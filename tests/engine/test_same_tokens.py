@@ -1,70 +1,15 @@
 """The first promise: the same tokens and logprob bits on every path."""
 
 import json
-from itertools import combinations
+from functools import partial
 
 import pytest
 
 from tests.support.backends import CUDA, cases, is_interpreted, needs_gpu
 from tests.support.checkpoints import save_random_model
 from tests.support.driver import drive, random_tokens, request
-
-FEATURES = ("batched", "chunked", "warm", "partial", "preempted", "overlapped")
-EVERY_COMBINATION = [set(chosen) for size in range(1, 7) for chosen in combinations(FEATURES, size)]
-STYLES = [
-    {},
-    {"temperature": 1.0, "seed": 1},
-    {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "seed": 2, "repetition_penalty": 1.3},
-    {"presence_penalty": 0.5, "frequency_penalty": 0.3, "logit_bias": ((5, 2.0), (6, -100.0))},
-    {"temperature": 1.2, "min_p": 0.05, "seed": 3, "min_tokens": 9, "stop_token_ids": tuple(range(0, 100, 2))},
-    {"temperature": 0.9, "top_p": 0.5, "seed": 4, "prompt_logprobs": 2},
-]
-
-
-def workload(lengths, max_tokens, vocab_size=1003):
-    return [
-        request(
-            random_tokens(index, length, vocab_size), max_tokens=max_tokens, logprobs=3, **STYLES[index % len(STYLES)]
-        )
-        for index, length in enumerate(lengths)
-    ]
-
-
-def run_with(driver, features, submits, chunk=37):
-    """Run the requests with exactly these features on, and check that each of them fired."""
-    block = driver.worker.info.tokens_per_block
-    longest = max(submits, key=lambda submit: submit.prompt_len)
-    driver.restart(
-        pages=(longest.prompt_len + longest.sampling.max_tokens) // block + 1 if "preempted" in features else None,
-        kv={"enable_block_reuse": bool(features & {"warm", "partial"}), "enable_partial_reuse": "partial" in features},
-        max_batch_size=len(submits) if "batched" in features else 1,
-        max_num_tokens=chunk if "chunked" in features else driver.worker.runner.ops.setup.max_rows,
-        enable_chunked_prefill="chunked" in features,
-        disable_overlap_scheduler="overlapped" not in features,
-    )
-    shared = (2 * block if "warm" in features else 0) + (7 if "partial" in features else 0)
-    if shared:
-        driver.run([request([*submits[0].tokens[:shared], submits[0].tokens[shared] ^ 1, 3], max_tokens=1)])
-    plans = driver.watch_plans()
-    ids = [driver.submit(submit) for submit in submits]
-    if "preempted" in features:
-        while len(driver.outputs[ids[0]].tokens) < 2:
-            driver.step()
-        driver.submit(request(longest.tokens[::-1], priority=1.0, max_tokens=1))
-    driver.drain()
-    outputs = [driver.outputs[id_] for id_ in ids]
-
-    first_chunk = plans[0].ends[0]
-    assert outputs[0].cached_tokens == shared
-    assert {
-        "batched": max(len(plan.slots) for plan in plans) > 1,
-        "chunked": first_chunk < submits[0].prompt_len,
-        "warm": outputs[0].cached_tokens >= block,
-        "partial": bool(plans[0].page_copies),
-        "preempted": driver.stats.preemptions > 0,
-        "overlapped": driver.stats.overlapped_steps > 0,
-    } == {feature: feature in features for feature in FEATURES}
-    return outputs
+from tests.support.features import EACH_AND_ALL, EVERY_COMBINATION, FEATURES, run_with, workload
+from tests.support.relay import relay
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3"])
@@ -75,6 +20,44 @@ def test_every_combination_of_features(checkpoint, family, options):
         plain = driver.plain(submits)
         for features in EVERY_COMBINATION:
             assert run_with(driver, features, submits) == plain, features
+
+
+FP8_CACHE = {"dtype": "fp8"}
+MODELS = {
+    "windows": ("Gemma3", {}, {}),
+    "one window": ("Mistral", {}, {}),
+    "given windows": ("Llama", {"max_attention_window": [70, 17]}, {}),
+    "experts": ("Qwen3Moe", {}, {}),
+    "few experts": ("Mixtral", {}, {}),
+    "fp8": ("Gemma3", FP8_CACHE, {"quantization": "fp8"}),
+    "fp8 experts": ("Qwen3Moe", FP8_CACHE, {"quantization": "fp8"}),
+    "int8": ("Qwen3Moe", {}, {"quantization": "int8"}),
+}
+
+
+@pytest.mark.parametrize(
+    ("options", "model"),
+    [
+        pytest.param(*case.values, model, id=f"{case.id}-{model}", marks=case.marks)
+        for case in cases("bfloat16", interpreted=False)
+        for model in MODELS
+        if (case.values[0]["device"], model) != ("cuda", "int8")
+    ],
+)
+def test_windows_experts_and_quantization_on_every_path(checkpoint, options, model):
+    family, kv, extra = MODELS[model]
+    submits = workload([150, 1, 64, 65, 31, 140, 600, 5], max_tokens=60)
+    kv = {"tokens_per_block": 16, "host_cache_size": 2**26, **kv}
+    start = partial(drive, checkpoint(family), kv=kv, **extra, **options)
+    with start() as driver, start() as peer:
+        plain = driver.plain(submits)
+        for features in EACH_AND_ALL:
+            assert run_with(driver, features, submits) == plain, features
+        assert relay(peer, driver, submits, max_num_tokens=100) == plain
+        # The peer takes the pages from its tier, and lends them.
+        assert peer.restart(store=peer.worker.store).run(submits) == plain
+        assert relay(peer, driver, submits, owner_store=peer.worker.store) == plain
+        assert peer.stats.reloaded_tokens >= 592
 
 
 @pytest.mark.parametrize("options", [case for case in cases("float16") if is_interpreted(case.values[0])])

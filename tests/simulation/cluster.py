@@ -90,6 +90,7 @@ class Cluster:
                 "max_batch_size": self.world.pick("batch size"),
                 "max_num_tokens": self.rng.choice([20, 40, 500]),
                 "disable_overlap_scheduler": self.rng.random() < 0.3,
+                "speculative_config": {"max_draft_len": self.rng.choice([0, 0, 4]), "adaptive": False},
                 "kv_cache_config": {"tokens_per_block": BLOCK, "enable_block_reuse": self.rng.random() < 0.9},
                 "cache_transceiver_config": {"kv_transfer_timeout_ms": int(1000 * TIMEOUT_SEC)},
             }
@@ -135,6 +136,7 @@ class Cluster:
         sampling = Sampling(
             max_tokens=rng.choice([0, 1, 3, 3, 8, 8, 8, room - length]),
             seed=rng.randrange(100),
+            top_k=rng.choice([0, 2]),
             stop_token_ids=rng.choice([(), (7,)]),
             prompt_logprobs=rng.choice([None, None, None, 0]),
         )

@@ -8,7 +8,7 @@ from tests.simulation.world import FAULTS
 
 EXPECTED = [
     *FAULTS,
-    *("fetch", "miss", "move", "preemption", "exit", "reload"),
+    *("fetch", "miss", "move", "preemption", "exit", "reload", "draft"),
     *("the lease expired", "the owner needed the pages", "it does not fit beside the owner's own fetches"),
 ]
 

@@ -1,6 +1,7 @@
 """Drives a real worker in this process, step by step, so that a test decides what shares a batch."""
 
 import random
+import select
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -12,9 +13,11 @@ from ekiden.core.config import parse_options
 from ekiden.core.engine import Engine
 from ekiden.core.intake import Limits
 from ekiden.core.messages import Launch, Sampling, Submit
+from ekiden.front.drafter import fetch_drafter
 from ekiden.tools.bench.run import read_spec
 
 CLIENT = b"test"
+NO_DRAFTS = {"max_draft_len": 0}
 
 
 @dataclass
@@ -47,21 +50,25 @@ class Driver:
     def stats(self):
         return self.engine.stats()
 
-    def restart(self, pages=None, kv=None, **options):
+    def restart(self, pages=None, kv=None, identity=None, store=None, **options):
         """A new engine on the same runner, which is much quicker than a new worker. The pages keep their old bytes."""
         info, setup = self.worker.info, self.worker.runner.ops.setup
-        defaults = {"max_batch_size": setup.max_sequences, "max_num_tokens": setup.max_rows}
+        defaults = {
+            "max_batch_size": setup.max_sequences,
+            "max_num_tokens": setup.max_rows,
+            "speculative_config": NO_DRAFTS,
+        }
         kv = {"tokens_per_block": info.tokens_per_block, **(kv or {})}
         parsed = parse_options(defaults | options | {"kv_cache_config": kv})
         pages = pages or info.pages
         longest = setup.layout.longest_sequence(pages, info.tokens_per_block, info.max_seq_len)
         limits = Limits(setup.spec.vocab_size, pages, longest, longest, setup.layout)
-        self.engine = self.worker.engine = Engine(parsed, limits)
+        self.engine = self.worker.engine = Engine(parsed, limits, identity, store)
         self.worker.overlap = not parsed.disable_overlap_scheduler
         return self
 
     def plain(self, submits):
-        """Each request alone, in one chunk, with no reuse and no overlap."""
+        """Each request alone, in one chunk, with no reuse, overlap or speculation."""
         return self.restart(kv={"enable_block_reuse": False}, disable_overlap_scheduler=True).run_each(submits)
 
     def watch_plans(self):
@@ -83,7 +90,11 @@ class Driver:
         return submit.id
 
     def step(self):
-        self.worker.step(self._collect)
+        if not self.worker.step(self._collect) and (
+            bell := getattr(self.engine.tiers and self.engine.tiers._store, "bell", None)
+        ):
+            select.select([bell], [], [], 0.01)
+            bell.clear()
 
     def drain(self, max_steps=20_000):
         for _ in range(max_steps):
@@ -123,13 +134,17 @@ def drive(folder, kv=None, **options):
     from tests.support.grammars import GrammarDriver
 
     spec = read_spec(str(folder))
+    options = {"speculative_config": NO_DRAFTS, **options}
     defaults = {"max_batch_size": 64, "max_num_tokens": 1024, "kv_cache_config": {"max_tokens": 16384, **(kv or {})}}
     tokenizer = Path(folder) / "tokenizer.json"
     launch = Launch(str(folder), spec, parse_options(defaults | options), "", 0, tokenizer_file=str(tokenizer))
+    launch.drafter = fetch_drafter(spec, launch.options, tokenizer if tokenizer.exists() else None)
     worker = Worker(launch, lambda _: None)
     # Memory that was never written may hold anything.
-    worker.runner.cache.arena.fill_(float("nan"))
+    worker.runner.pool.fill_(255)  # NaN in every dtype
     try:
         yield GrammarDriver(worker, launch) if tokenizer.exists() else Driver(worker)
     finally:
         worker.runner.ops.close()
+        if worker.store:
+            worker.store.close()

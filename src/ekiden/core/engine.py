@@ -23,6 +23,7 @@ from ekiden.core.messages import Cancel, Finished, PeerLost, Scored, Started, St
 from ekiden.core.plan import Plan, StepResult
 from ekiden.core.scheduler import Scheduler, Step
 from ekiden.core.sequence import Sequence, State
+from ekiden.core.speculation import draft_length
 from ekiden.core.speculation.speculator import Speculator
 from ekiden.core.tiers import Store, Tiers
 
@@ -39,7 +40,7 @@ class Engine:
         self._stats, self._intake = Stats(), Intake(limits)
         self.cache = KvCache(options.kv_cache_config, limits.pages, limits.layout)
         self._scheduler = Scheduler(options, self.cache, self._stats, observer=self)
-        self._speculator = Speculator(options, self.cache) if options.speculative_config.draft_len else None
+        self._speculator = Speculator(options, self.cache) if draft_length(options.speculative_config) else None
         self._committed_sec = 0.0
         self._sequences: dict[tuple[bytes, int], Sequence] = {}
         self._in_flight: deque[Step] = deque()

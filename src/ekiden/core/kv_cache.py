@@ -207,6 +207,7 @@ class KvCache:
 
     def detach(self, sequence: Sequence) -> None:
         """Let go of a sequence with no step in flight. What it computed stays cached."""
+        self.seal(sequence)
         for block in sequence.blocks[sequence.sealed :]:
             if self._computing.get(block) is sequence:
                 del self._computing[block]

@@ -30,6 +30,11 @@ class PageLayout(NamedTuple):
     windows: tuple[Window, ...]  # by group, the widest first
     places: tuple[Place, ...]  # by layer
 
+    def on_one_page(self) -> "PageLayout":
+        """For groups that are all given the same pages."""
+        places = tuple(place._replace(in_page=layer) for layer, place in enumerate(self.places))
+        return PageLayout(len(places), self.windows, places)
+
     def pages_needed(self, tokens: int, block_size: int) -> int:
         """For one sequence to reach this length, whatever it finds cached: a window of hits and one to fill."""
         blocks = -(-tokens // block_size)

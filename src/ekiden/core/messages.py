@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from ekiden.core.config import Options
 from ekiden.core.spec import ModelSpec
+from ekiden.core.spec.drafter import DrafterSpec
 
 MAX_TOP_LOGPROBS = 20
 DEFAULT_PRIORITY = 0.5
@@ -47,6 +48,7 @@ class Launch(Struct):
     share: Share = Share()
     peering: Peering | None = None
     tokenizer_file: str | None = None  # its tokenizer.json, which grammars need
+    drafter: DrafterSpec | None = None
 
 
 class Loading(Struct, tag=True):

@@ -91,10 +91,10 @@ class Tiers:
     def finish_copies(self, now_sec: float) -> list[Sequence]:
         """Returns the running sequences whose load has ended, well or not."""
         for key, page in self._store.saved():
-            self._saving.remove(key)
             if unchanged := self._pool.saving.get(page) == key:
                 del self._pool.saving[page]
             self._store.settle(key, keep=unchanged)
+            self._saving.remove(key)
         ended = [self._end_load(ticket, whole) for ticket, whole in self._store.loaded()]
         for ticket, load in self.loads.items():
             if load.deadline_sec < now_sec:

@@ -16,6 +16,7 @@ from ekiden.core.config import Options
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Launch, Loading, Peering, Role, Share
 from ekiden.core.spec import ModelSpec
+from ekiden.front.drafter import fetch_drafter
 from ekiden.front.front import Front
 from ekiden.front.launch import WorkerProcess
 from ekiden.front.link import Link
@@ -53,6 +54,7 @@ class Fleet:
         """Tell the workers what to load, without waiting for them."""
         launch = Launch(str(folder), spec, options, "", logging.getLogger("ekiden").getEffectiveLevel())
         launch.tokenizer_file = str(tokenizer_file) if tokenizer_file else None
+        launch.drafter = fetch_drafter(spec, options, tokenizer_file)
         for index, (role, process) in enumerate(zip(self._roles, self._processes, strict=True)):
             share = Share(index, len(self._roles))
             self._launches.append(structs.replace(launch, role=role, share=share, peering=self._peering))

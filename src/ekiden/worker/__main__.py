@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,9 @@ from ekiden.flight.worker_recorder import WorkerRecorder
 from ekiden.worker.watchdog import dump_stacks_on_death, start_watchdog
 
 
-def follow_launcher(launched: Future[Launch], recorder: WorkerRecorder) -> NoReturn:
+def follow_launcher(
+    launched: Future[Launch], last_acts: list[Callable[[], None]], recorder: WorkerRecorder
+) -> NoReturn:
     """Take the launch from stdin, then end the process when stdin closes, as it does however the launcher ends."""
     try:
         if line := sys.stdin.buffer.readline():
@@ -29,6 +32,8 @@ def follow_launcher(launched: Future[Launch], recorder: WorkerRecorder) -> NoRet
         print(f"ekiden worker: invalid launch: {error}", file=sys.stderr)
         recorder.end("its launch was invalid")
         leave(launched, 2)
+    for act in last_acts:
+        act()
     recorder.end("its front let it go, or ended")
     leave(launched, 0)
 
@@ -45,7 +50,9 @@ def leave(launched: Future[Launch], status: int) -> NoReturn:
     os._exit(status)
 
 
-def serve(launched: Future[Launch], reports_fd: int, recorder: WorkerRecorder) -> None:
+def serve(
+    launched: Future[Launch], last_acts: list[Callable[[], None]], reports_fd: int, recorder: WorkerRecorder
+) -> None:
     def report(message: StartupReport) -> None:
         if isinstance(message, Loading):
             recorder.stage(message.stage)
@@ -73,6 +80,7 @@ def serve(launched: Future[Launch], reports_fd: int, recorder: WorkerRecorder) -
     gc.enable()
     recorder.describe(id=worker.info.id, role=launch.role, device=worker.info.device)
     start_watchdog(recorder, worker.runner.ops.progress, launch.options.watchdog_timeout_sec)
+    last_acts.append(worker.wait_for_disk)
     report(Ready())
     server.run()
 
@@ -86,9 +94,10 @@ def main() -> NoReturn:
     recorder.open()
     dump_stacks_on_death(recorder)
     launched: Future[Launch] = Future()
-    Thread(target=follow_launcher, args=(launched, recorder), name="lifeline", daemon=True).start()
+    last_acts: list[Callable[[], None]] = []
+    Thread(target=follow_launcher, args=(launched, last_acts, recorder), name="lifeline", daemon=True).start()
     try:
-        serve(launched, reports_fd, recorder)
+        serve(launched, last_acts, reports_fd, recorder)
     except BrokenPipeError:
         recorder.end("its front has gone")
     except WorkerError as error:

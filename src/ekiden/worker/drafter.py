@@ -30,11 +30,15 @@ def load_drafter(launch: Launch, drafter: DrafterSpec, target: Decoder[object]) 
         source = open_source(launch, Path(drafter.folder), family, setup)
         ops = target.ops.beside(setup)
         if drafter.taps:
-            return EagleDrafter(load_eagle_head(source, ops, target, drafter.taps), target), source.fingerprint
+            return EagleDrafter(
+                load_eagle_head(source, ops, target, drafter.taps), target
+            ), f"{source.fingerprint} {drafter.taps}"
         weights = load_weights(_Resized(source, drafter.spec), ops, lambda *_: None)
         return Drafter(Decoder(ops, weights), target), source.fingerprint
     except StartupError as error:
-        raise StartupError(f"speculative_model {launch.options.speculative_config.speculative_model!r}: {error}") from None
+        raise StartupError(
+            f"speculative_model {launch.options.speculative_config.speculative_model!r}: {error}"
+        ) from None
 
 
 def _setup(drafter: DrafterSpec, target: Setup, most_drafts: int) -> Setup:

@@ -8,11 +8,11 @@ import torch
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Launch, Loading
 from ekiden.core.spec import ModelSpec, apply_options
-from ekiden.core.spec.families import FAMILIES
+from ekiden.core.spec.families import FAMILIES, Family
 from ekiden.worker import machine
 from ekiden.worker.kernels import open_backend
 from ekiden.worker.kernels.ops import Setup
-from ekiden.worker.model.checkpoint import Checkpoint, Fingerprinted, RandomWeights, Source
+from ekiden.worker.model.checkpoint import Checkpoint, Fingerprinted, RandomWeights
 from ekiden.worker.model.decoder import Decoder
 from ekiden.worker.model.weights import load_weights
 
@@ -46,7 +46,17 @@ def choose_setup(launch: Launch) -> Setup:
 def load_decoder(
     launch: Launch, setup: Setup, kernels: str, report: Callable[[Loading], None]
 ) -> tuple[Decoder[object], str]:
-    """Also returns a fingerprint of the weights, which only a worker with peers takes the time for."""
+    """Also returns a fingerprint of the weights."""
+    source = open_source(launch, Path(launch.folder), FAMILIES[setup.spec.architecture], setup)
+    # Torch's idle threads spin, and would take cores from the kernels and the front.
+    torch.set_num_threads(setup.threads if kernels == "reference" else 1)
+    ops = open_backend(kernels, setup)
+    weights = load_weights(source, ops, lambda done, total: report(Loading("weights", done, total)))
+    return Decoder(ops, weights), source.fingerprint
+
+
+def open_source(launch: Launch, folder: Path, family: Family, setup: Setup) -> Fingerprinted:
+    """Only a worker whose pages can leave it takes the time for a true fingerprint."""
     spec, device = setup.spec, setup.device
     weight_bytes = spec.total_bytes(setup.dtype.itemsize)
     if weight_bytes > (free := machine.free_bytes(device)):
@@ -54,20 +64,11 @@ def load_decoder(
             f"too little memory: the weights take {weight_bytes / 2**30:.1f} GiB, and {device} has "
             f"{free / 2**30:.1f} GiB free"
         )
-    source: Source
-    if launch.options.load_format == "dummy":
-        source = RandomWeights(setup.dtype, device)
-    else:
-        source = Checkpoint(Path(launch.folder), FAMILIES[spec.architecture], setup.dtype, device)
+    dummy = launch.options.load_format == "dummy"
+    source = RandomWeights(setup.dtype, device) if dummy else Checkpoint(folder, family, setup.dtype, device)
+    needed = bool(launch.peering or launch.options.kv_cache_config.disk_cache_size)
     # The same stored weights give other results once they are rounded here.
-    fingerprinted = Fingerprinted(source, salt=_rounding(spec).encode())
-    # Torch's idle threads spin, and would take cores from the kernels and the front.
-    torch.set_num_threads(setup.threads if kernels == "reference" else 1)
-    ops = open_backend(kernels, setup)
-    weights = load_weights(
-        fingerprinted if launch.peering else source, ops, lambda done, total: report(Loading("weights", done, total))
-    )
-    return Decoder(ops, weights), fingerprinted.fingerprint
+    return Fingerprinted(source, _rounding(spec).encode(), needed)
 
 
 def _rounding(spec: ModelSpec) -> str:

@@ -43,6 +43,8 @@ class Server:
         self._poller.register(self._socket, zmq.POLLIN)
         self._gate = Gate(self._engine, Compiler(launch))
         self._poller.register(self._gate.fileno(), zmq.POLLIN)
+        if worker.store:
+            self._poller.register(worker.store.bell.fileno(), zmq.POLLIN)
         self._peers: Peers | None = None
         if launch.peering and worker.shared_arena:
             tcp_only = launch.options.cache_transceiver_config.backend == "TCP"
@@ -95,6 +97,8 @@ class Server:
             self._receive(now_sec)
         if self._gate.fileno() in ready:
             self._gate.release()
+        if (store := self._worker.store) and store.bell.fileno() in ready:
+            store.bell.clear()  # the next step looks at what has ended
         if self._peers:
             for message in self._peers.receive(ready):
                 self._recorder.transfer(message)

@@ -12,22 +12,28 @@ from msgspec import structs
 
 from ekiden.core.engine import Engine
 from ekiden.core.errors import StartupError
-from ekiden.core.handoff.messages import PROTOCOL, Identity
+from ekiden.core.handoff.messages import PROTOCOL, Identity, Likeness
 from ekiden.core.intake import Limits
 from ekiden.core.messages import Launch, Loading, WorkerInfo
+from ekiden.core.speculation import draft_length
 from ekiden.flight.format import Kind
 from ekiden.flight.worker_recorder import WorkerRecorder
 from ekiden.worker import machine
+from ekiden.worker.drafter import load_drafter
+from ekiden.worker.kernels import kernels_version
 from ekiden.worker.kernels.ops import Setup
 from ekiden.worker.loading import choose_setup, load_decoder
 from ekiden.worker.memory.arena import SharedArena, allocate_arena, share_arena
 from ekiden.worker.memory.exporter import Exporter
 from ekiden.worker.runner.runner import Runner
+from ekiden.worker.tiers.disk import Disk
+from ekiden.worker.tiers.store import TierStore
 
 logger = logging.getLogger(__name__)
 
 # From this many tokens, a step is long enough to be worth a change of thread.
 LONG_STEP_TOKENS = 128
+DISK_GRACE_SEC = 2.0
 
 
 class Worker:
@@ -40,23 +46,22 @@ class Worker:
         self.shared_arena: SharedArena | None = None
         try:
             decoder, fingerprint = load_decoder(launch, setup, kernels, report)
+            drafter, drafter_name = load_drafter(launch, launch.drafter, decoder) if launch.drafter else (None, "none")
             report(Loading("kernels", 0, 1))
-            self.runner = Runner(decoder, self._allocate(launch, setup))
+            pool = self._allocate(launch, setup, drafter.page_bytes if drafter else 0)
+            self.runner = Runner(decoder, pool, drafter, draft_length(options.speculative_config))
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise StartupError(
                 f"too little memory on {setup.device}; try a lower max_num_tokens or free_gpu_memory_fraction: {error}"
             ) from None
-        limits, worker_id = _fit_limits(launch, setup, len(self.runner.cache.arena)), uuid4().hex[:12]
-        dtype = str(setup.dtype).removeprefix("torch.")
-        identity = None
+        limits, worker_id = _fit_limits(launch, setup, len(pool)), uuid4().hex[:12]
+        likeness, identity = _likeness(setup, kernels, fingerprint, drafter_name), None
         if launch.peering and self.shared_arena:
             folder, (host, key) = Path(launch.socket_path).parent, structs.astuple(launch.peering)
             self.exporter = Exporter(self.shared_arena, folder, host, guarded=key is not None)
-            likeness = {"protocol": PROTOCOL, "weights": fingerprint, "dtype": dtype, "kernels": kernels}
-            likeness |= {"tokens_per_block": str(setup.tokens_per_block), "KV dtype": str(setup.cache_dtype)}
-            likeness |= {name: str(value) for name, value in structs.asdict(setup.spec).items()}
             identity = Identity(worker_id, likeness, self.exporter.source)
-        self.engine = Engine(structs.replace(options, max_num_tokens=setup.max_rows), limits, identity)
+        self.store = _open_store(launch, pool, likeness)
+        self.engine = Engine(structs.replace(options, max_num_tokens=setup.max_rows), limits, identity, self.store)
         self.overlap = not options.disable_overlap_scheduler
         # Runs a long call of the runner, which shares no state with the engine.
         self.wait_for: Callable[[Callable[[], None]], None] = lambda work: work()
@@ -69,7 +74,7 @@ class Worker:
             device=str(setup.device),
             device_name=machine.device_name(setup.device),
             kernels=kernels,
-            dtype=dtype,
+            dtype=setup.spec.dtype,
             cpu_threads=setup.threads,
             tokens_per_block=setup.tokens_per_block,
             pages=limits.pages,
@@ -101,6 +106,13 @@ class Worker:
             flush()
         return committed or plan is not None
 
+    def wait_for_disk(self) -> None:
+        """Give the last requests' pages a moment to reach the disk. It is for another thread, just before the exit."""
+        deadline_sec, quiet_looks = time.monotonic() + DISK_GRACE_SEC, 0
+        while self.store and self.store.has_disk and quiet_looks < 2 and time.monotonic() < deadline_sec:
+            quiet_looks = quiet_looks + 1 if self.engine.idle and not self.store.writing else 0
+            time.sleep(0.01)
+
     def _commit(self) -> bool:
         if not self.runner.has_unread_step:
             self.recorder.enter(Kind.SEND)
@@ -119,12 +131,33 @@ class Worker:
         else:
             work()
 
-    def _allocate(self, launch: Launch, setup: Setup) -> torch.Tensor:
+    def _allocate(self, launch: Launch, setup: Setup, extra_bytes: int) -> torch.Tensor:
         config, free_bytes = launch.options.kv_cache_config, machine.share_of_memory(setup.device, launch)
         if launch.peering is None:
-            return allocate_arena(setup, config, free_bytes)
-        self.shared_arena = share_arena(setup, config, free_bytes)
+            return allocate_arena(setup, config, free_bytes, extra_bytes)
+        self.shared_arena = share_arena(setup, config, free_bytes, extra_bytes)
         return self.shared_arena.tensor
+
+
+def _likeness(setup: Setup, kernels: str, weights: str, drafter: str) -> Likeness:
+    spec = structs.asdict(setup.spec) | {"KV dtype": setup.cache_dtype, "tokens_per_block": setup.tokens_per_block}
+    # These change no page, or are part of the weights' fingerprint or of the KV dtype.
+    for name in ("context_length", "tied_head", "quantization", "fp8_cache"):
+        del spec[name]
+    likeness = {"protocol": PROTOCOL, "kernels": kernels, "weights": weights, "drafter": drafter}
+    return likeness | {name: str(value) for name, value in spec.items()}
+
+
+def _open_store(launch: Launch, pool: torch.Tensor, likeness: Likeness) -> TierStore | None:
+    config, workers = launch.options.kv_cache_config, launch.share.count
+    if not (config.enable_block_reuse and (config.host_cache_size or config.disk_cache_size)):
+        return None
+    disk = None
+    if config.disk_cache_size and config.disk_cache_path:
+        # Files outlast the kernels that made them, and the machine.
+        meaning = repr((sorted(likeness.items()), kernels_version(), machine.device_name(pool.device)))
+        disk = Disk(config.disk_cache_path, config.disk_cache_size // workers, pool.shape[1], meaning.encode())
+    return TierStore(pool, config.host_cache_size // workers, disk)
 
 
 def _fit_limits(launch: Launch, setup: Setup, pages: int) -> Limits:

@@ -73,7 +73,9 @@ def _longest_repeat(tokens: "array[int]") -> tuple[int, int]:
 
 
 def _learn_from(guess: Guess, tokens: "array[int]", rates: list[float]) -> None:
-    for length, (guessed, actual) in enumerate(zip(guess.tokens, tokens[guess.position :], strict=False), guess.matched):
+    for length, (guessed, actual) in enumerate(
+        zip(guess.tokens, tokens[guess.position :], strict=False), guess.matched
+    ):
         at = min(length, _LONGEST_MATCH)
         rates[at] += _LEARNING_RATE * ((guessed == actual) - rates[at])
         if guessed != actual:

@@ -6,6 +6,7 @@ from itertools import accumulate
 from ekiden.core.config import Options
 from ekiden.core.kv_cache import KvCache
 from ekiden.core.scheduler import Step
+from ekiden.core.speculation import draft_length
 from ekiden.core.speculation.drafters import Drafter, HistoryDrafter, ModelDrafter, Proposal
 from ekiden.core.speculation.pace import Pace
 
@@ -17,16 +18,18 @@ _LEAST_CHANCE = 0.08
 class Speculator:
     def __init__(self, options: Options, cache: KvCache) -> None:
         config = options.speculative_config
-        self._most, self._adaptive, self._cache = config.draft_len, config.adaptive, cache
+        self._most, self._adaptive, self._cache = draft_length(config), config.adaptive, cache
         self.drafter: Drafter = (
-            ModelDrafter(options.max_batch_size, self._most) if config.uses_model else HistoryDrafter()
+            ModelDrafter(options.max_batch_size, self._most) if config.speculative_model else HistoryDrafter()
         )
         self._pace = Pace()
 
     def extend(self, step: Step) -> None:
         if self._adaptive and not _is_timed(step):
             return
-        proposals = {entry: proposal for entry in range(len(step.sequences)) if (proposal := self._propose(step, entry))}
+        proposals = {
+            entry: proposal for entry in range(len(step.sequences)) if (proposal := self._propose(step, entry))
+        }
         ranked = sorted(
             ((chance, entry) for entry, proposal in proposals.items() for chance in proposal.chances), reverse=True
         )[: step.budget]
@@ -51,7 +54,8 @@ class Speculator:
     def _propose(self, step: Step, entry: int) -> Proposal | None:
         sequence = step.sequences[entry]
         most = min(self._most, sequence.max_len - 1 - sequence.scheduled)
-        decodes = step.plan.counts[entry] == 1 and sequence.scheduled >= len(sequence.tokens)
+        # The very first token gives a drafter nothing to go on.
+        decodes = step.plan.counts[entry] == 1 and sequence.scheduled >= max(len(sequence.tokens), 2)
         return self.drafter.propose(sequence, most) if decodes and most > 0 and sequence.may_draft else None
 
 

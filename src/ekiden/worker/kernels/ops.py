@@ -12,6 +12,7 @@ before the window of its first row may hold anything, NaN included, and must rea
 values that a sequence's last row sees must reach that row.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -50,10 +51,12 @@ class Setup(NamedTuple):
     max_sequences: int  # sequences in a step, and the number of slots
     max_positions: int  # tokens in a sequence
     fp8_cache: bool = False
+    guest: bool = False  # a drafter, which has a part of another model's pages for all of its layers
 
     @property
     def layout(self) -> PageLayout:
-        return arrange_pages(self.spec.windows)
+        layout = arrange_pages(self.spec.windows)
+        return layout.on_one_page() if self.guest else layout
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -63,6 +66,14 @@ class Setup(NamedTuple):
     def page_shape(self) -> tuple[int, int, int, int]:
         """Layers, keys and values, heads, and a last axis that the back end orders."""
         return self.layout.layers_per_page, 2, self.spec.kv_heads, self.tokens_per_block * self.spec.head_dim
+
+    @property
+    def page_bytes(self) -> int:
+        return math.prod(self.page_shape) * self.cache_dtype.itemsize
+
+    def view_pages(self, pool: Tensor) -> Tensor:
+        """The arena that lies at the start of each row of bytes."""
+        return pool[:, : self.page_bytes].view(self.cache_dtype).view(-1, *self.page_shape)
 
 
 class Cache(NamedTuple):

@@ -32,21 +32,18 @@ class SharedArena:
             weakref.finalize(self, os.close, descriptor)
 
 
-def allocate_arena(setup: Setup, config: KvCacheConfig, free_bytes: int) -> torch.Tensor:
-    shape = _fit_shape(setup, config, free_bytes)
+def allocate_arena(setup: Setup, config: KvCacheConfig, free_bytes: int, extra_bytes: int = 0) -> torch.Tensor:
+    """Bytes, a row for each page, with `extra_bytes` at its end."""
+    shape = _fit_shape(setup, config, free_bytes, extra_bytes)
     if setup.device.type == "cuda":
-        return torch.empty(shape, dtype=setup.cache_dtype, device=setup.device)
-    return (
-        _map_host(-1, math.prod(shape) * setup.cache_dtype.itemsize, mmap.MAP_PRIVATE)
-        .view(setup.cache_dtype)
-        .view(shape)
-    )
+        return torch.empty(shape, dtype=torch.uint8, device=setup.device)
+    return _map_host(-1, math.prod(shape), mmap.MAP_PRIVATE).view(shape)
 
 
-def share_arena(setup: Setup, config: KvCacheConfig, free_bytes: int) -> SharedArena:
+def share_arena(setup: Setup, config: KvCacheConfig, free_bytes: int, extra_bytes: int = 0) -> SharedArena:
     """For a worker that has peers. Others do better without: shared host memory seldom gets huge pages."""
-    shape = _fit_shape(setup, config, free_bytes)
-    size = math.prod(shape) * setup.cache_dtype.itemsize
+    shape = _fit_shape(setup, config, free_bytes, extra_bytes)
+    size = math.prod(shape)
     try:
         memory, descriptor = cuda_memory.create(size, setup.device) if setup.device.type == "cuda" else _create(size)
     except MemoryError:
@@ -55,13 +52,12 @@ def share_arena(setup: Setup, config: KvCacheConfig, free_bytes: int) -> SharedA
         ) from None
     except (OSError, ImportError) as error:
         logger.warning("the KV cache cannot be shared, so peers on this host will read it over TCP: %s", str(error))
-        return SharedArena(allocate_arena(setup, config, free_bytes), None)
-    return SharedArena(memory.view(setup.cache_dtype).view(shape), descriptor)
+        return SharedArena(allocate_arena(setup, config, free_bytes, extra_bytes), None)
+    return SharedArena(memory.view(shape), descriptor)
 
 
-def _fit_shape(setup: Setup, config: KvCacheConfig, free_bytes: int) -> tuple[int, ...]:
-    block_size, page_shape = setup.tokens_per_block, setup.page_shape
-    page_bytes = math.prod(page_shape) * setup.cache_dtype.itemsize
+def _fit_shape(setup: Setup, config: KvCacheConfig, free_bytes: int, extra_bytes: int) -> tuple[int, int]:
+    block_size, page_bytes = setup.tokens_per_block, setup.page_bytes + extra_bytes
     on_gpu = setup.device.type == "cuda"
     budget = int(free_bytes * config.free_gpu_memory_fraction * (1 if on_gpu else HOST_MEMORY_SHARE))
     if budget < page_bytes:
@@ -73,7 +69,7 @@ def _fit_shape(setup: Setup, config: KvCacheConfig, free_bytes: int) -> tuple[in
         raise StartupError(f"kv_cache_config.max_tokens is {config.max_tokens}, less than one block of {block_size}")
     most = config.max_tokens // block_size * len(setup.layout.windows) if config.max_tokens else MAX_PAGES
     pages = min(budget // page_bytes, most)
-    return (pages, *page_shape)
+    return pages, page_bytes
 
 
 def _create(size: int) -> tuple[torch.Tensor, int]:

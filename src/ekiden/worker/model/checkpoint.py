@@ -30,6 +30,9 @@ class Source(Protocol):
     def take_scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """The same in float32. Axes of size 1 need not be stored."""
 
+    def take_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """The same in int64, on the host."""
+
     def left(self) -> Set[str]:
         """Names of the stored tensors not yet taken."""
 
@@ -71,6 +74,9 @@ class Checkpoint:
         if not tensor.is_floating_point():
             raise StartupError(f"scale {name!r} is stored as {tensor.dtype}, which is not supported")
         return tensor.to(self._device, torch.float32, copy=True).view(shape)
+
+    def take_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self._read(name, shape, lambda stored: stored == shape).to(torch.int64, copy=True)
 
     def left(self) -> Set[str]:
         return self._stored.keys()
@@ -133,6 +139,8 @@ class RandomWeights:
     def take_scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
         raise StartupError(f"random weights are whole, and have no {name!r}")
 
+    take_integers = take_scale
+
     def left(self) -> Set[str]:
         return set()
 
@@ -140,7 +148,8 @@ class RandomWeights:
 class Fingerprinted:
     """Sums every byte that is taken, so that workers with different weights under one name can tell."""
 
-    def __init__(self, source: Source, salt: bytes) -> None:
+    def __init__(self, source: Source, salt: bytes, needed: bool = True) -> None:
+        self._needed = needed
         self._source, self._hash, self.is_random = source, blake2b(salt, digest_size=8), source.is_random
 
     @property
@@ -149,15 +158,22 @@ class Fingerprinted:
 
     def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._source.take(name, shape)
+        if not self._needed:
+            return tensor
         # Hashing the bytes themselves would take longer than loading them. Any change to one weight changes a sum.
         words = tensor.view(torch.int64).view(-1, tensor.shape[-1] * tensor.element_size() // 8)
         self._hash.update(torch.cat([words.sum(0), words.sum(1)]).cpu().numpy().tobytes())
         return tensor
 
     def take_scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self._source.take_scale(name, shape)
-        self._hash.update(tensor.cpu().numpy().tobytes())
-        return tensor
+        return self._hashed(self._source.take_scale(name, shape))
+
+    def take_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self._hashed(self._source.take_integers(name, shape))
 
     def left(self) -> Set[str]:
         return self._source.left()
+
+    def _hashed(self, tensor: Tensor) -> Tensor:
+        self._hash.update(tensor.cpu().numpy().tobytes())
+        return tensor

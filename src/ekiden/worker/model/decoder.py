@@ -43,7 +43,7 @@ class Decoder(Generic[Matrix]):
         spec = ops.setup.spec
         self.ops, self.weights = ops, weights
         self.hidden = ops.buffer(spec.hidden_size)
-        self._residual = ops.buffer(spec.hidden_size)
+        self.residual = ops.buffer(spec.hidden_size)
         self._delta = ops.buffer(spec.hidden_size)
         self._qkv = ops.buffer(spec.qkv_size)
         self._attended = ops.buffer(spec.heads * spec.head_dim)
@@ -51,23 +51,38 @@ class Decoder(Generic[Matrix]):
         positions, device = ops.setup.max_positions, ops.setup.device
         tables = {rope: rotation_table(rope, spec.head_dim, positions, device) for rope in set(spec.ropes)}
         self._rotations = [tables[rope] for rope in spec.ropes]
+        self._taps: list[tuple[int, Tensor]] = []  # a layer, and where its output goes
+
+    def tap(self, layers: tuple[int, ...], fuse: Matrix, width: int) -> None:
+        """Have `forward` also leave `features`: the outputs of these layers, side by side, times `fuse`."""
+        self._fuse, self.features = fuse, self.ops.buffer(width)
+        self._tapped = self.ops.buffer(len(layers) * self.ops.setup.spec.hidden_size)
+        self._taps = list(zip(layers, self._tapped.chunk(len(layers), dim=1), strict=True))
 
     def forward(self) -> None:
         """From the step's tokens to `hidden`, ready for the head."""
-        ops, hidden, residual, delta = self.ops, self.hidden, self._residual, self._delta
-        ops.embed(self.weights.embedding, residual)
-        delta_norm = None
-        for index, layer in enumerate(self.weights.layers):
-            ops.add_norm(residual, delta if index else None, layer.attention_norm, hidden, delta_norm)
-            ops.matmul(hidden, layer.qkv, self._qkv)
-            ops.rope_write(self._qkv, self._rotations[index], layer.qk_norm, layer.cached)
-            ops.attention(self._qkv, layer.cached, self._attended)
-            ops.matmul(self._attended, layer.out, delta)
-            ops.add_norm(residual, delta, layer.mlp_norm, hidden, layer.branch_norms.attention)
-            if layer.router is None:
-                ops.matmul(hidden, layer.gate_up, self._gated)
-                ops.matmul(self._gated, layer.down, delta)
-            else:
-                ops.experts(hidden, layer.router, layer.gate_up, layer.down, delta)
-            delta_norm = layer.branch_norms.mlp
-        ops.add_norm(residual, delta, self.weights.final_norm, hidden, delta_norm)
+        ops, layers = self.ops, self.weights.layers
+        ops.embed(self.weights.embedding, self.residual)
+        ops.add_norm(self.residual, None, layers[0].attention_norm, self.hidden)
+        next_norms = [*(layer.attention_norm for layer in layers[1:]), self.weights.final_norm]
+        for index, (layer, next_norm) in enumerate(zip(layers, next_norms, strict=True)):
+            self._layer(index, self.hidden)
+            ops.add_norm(self.residual, self._delta, next_norm, self.hidden, layer.branch_norms.mlp)
+            for out in (out for tapped, out in self._taps if tapped == index):
+                ops.add_norm(self.residual, None, None, out)
+        if self._taps:
+            ops.matmul(self._tapped, self._fuse, self.features)
+
+    def _layer(self, index: int, normed: Tensor) -> None:
+        """Leaves in `_delta` what the MLP has yet to add to `residual`."""
+        ops, layer, hidden, delta = self.ops, self.weights.layers[index], self.hidden, self._delta
+        ops.matmul(normed, layer.qkv, self._qkv)
+        ops.rope_write(self._qkv, self._rotations[index], layer.qk_norm, layer.cached)
+        ops.attention(self._qkv, layer.cached, self._attended)
+        ops.matmul(self._attended, layer.out, delta)
+        ops.add_norm(self.residual, delta, layer.mlp_norm, hidden, layer.branch_norms.attention)
+        if layer.router is None:
+            ops.matmul(hidden, layer.gate_up, self._gated)
+            ops.matmul(self._gated, layer.down, delta)
+        else:
+            ops.experts(hidden, layer.router, layer.gate_up, layer.down, delta)

@@ -15,7 +15,7 @@ from ekiden.worker.model.matrices import MatrixReader
 
 LAYER = "model.layers.0"
 # `t2d` marks the tokens that `d2t` lists.
-EAGLE_FAMILY = FAMILIES["LlamaForCausalLM"]._replace(renames=((r"^midlayer\.", f"{LAYER}."),), skipped=("t2d",))
+EAGLE_FAMILY = FAMILIES["LlamaForCausalLM"]._replace(renames={r"^midlayer\.": f"{LAYER}."}, skipped=("t2d",))
 
 
 class EagleHead(Decoder[Matrix], Generic[Matrix]):

@@ -38,14 +38,16 @@ class Drafter:
         """`room` is its bytes of each page."""
         setup = self._ops.setup
         table = target.page_table[:1].expand(len(setup.layout.windows), -1, -1)
-        self._ops.record(self.decoder.forward, Cache(setup.view_pages(room), table, target.last_tokens), self._head)
+        cache = Cache(setup.view_pages(room), table, target.last_tokens)
+        self._ops.record(self.decoder.forward, cache, self.decoder.weights.head)
 
-    def prepare(self, plan: Plan, writes: Ints) -> None:
-        """`writes` are the plan's, by column."""
-        for admission in plan.admissions:
-            self._backlog.pop(admission.slot, None)
-        if plan.table_writes:
-            self._note_pages(*writes[1:, writes[0] == 0])
+    def admit(self, slot: int) -> None:
+        self._backlog.pop(slot, None)
+
+    def note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
+        """Those of the target's first group."""
+        for group in range(len(self._ops.setup.layout.windows)):
+            self._ops.note_pages(np.full_like(slots, group), slots, blocks, pages)
 
     def draft(self, plan: Plan, batch: Batch, draws: Callable[[Ints, Ints], NDArray[np.void]]) -> None:
         """Fill the cells that the plan's draft rows name. It comes before the target's pass."""
@@ -87,14 +89,6 @@ class Drafter:
         """Over the target's vocabulary."""
         return self._ops.logits(self.decoder.hidden, rows)
 
-    @property
-    def _head(self) -> Any:
-        return self.decoder.weights.head
-
-    def _note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
-        for group in range(len(self._ops.setup.layout.windows)):
-            self._ops.note_pages(np.full_like(slots, group), slots, blocks, pages)
-
     def _pass(self, plan: Plan, batch: Batch, rows: dict[int, range], before: Ints | None) -> Batch:
         """Run these rows of these entries, each after its backlog. `before` has the rows that drafted them, if any."""
         slots, ends, counts, tokens, starts = [], [], [], [], batch.starts.tolist()
@@ -133,7 +127,9 @@ class EagleDrafter(Drafter):
     def attach(self, room: Tensor, target: Cache) -> None:
         super().attach(room, target)
         setup = self._ops.setup
-        self._features = room[:, setup.page_bytes :].view(setup.dtype).unflatten(1, (setup.tokens_per_block, -1))
+        self._features = (
+            room[:, setup.page_bytes : self.page_bytes].view(setup.dtype).unflatten(1, (setup.tokens_per_block, -1))
+        )
         self._table = np.zeros(target.page_table.shape[1:], np.int32)
 
     def follow(self, plan: Plan, batch: Batch) -> None:
@@ -143,8 +139,8 @@ class EagleDrafter(Drafter):
     def logits(self, rows: Ints) -> Tensor:
         return self._spread[: len(rows)].index_copy_(1, self._token_ids, super().logits(rows))
 
-    def _note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
-        super()._note_pages(slots, blocks, pages)
+    def note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
+        super().note_pages(slots, blocks, pages)
         self._table[slots, blocks] = pages
 
     def _feed(self, batch: Batch, before: Ints | None) -> None:

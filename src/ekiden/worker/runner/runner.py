@@ -89,4 +89,6 @@ class Runner:
         if self.drafter:
             return self.drafter.read_drafts()
         ends = self._batch.starts[1:]
-        return {entry: self._plan.tokens[ends[entry] - count : ends[entry]] for entry, count in self._plan.drafts.items()}
+        return {
+            entry: self._plan.tokens[ends[entry] - count : ends[entry]] for entry, count in self._plan.drafts.items()
+        }

@@ -106,7 +106,8 @@ class Sampler:
             picks = range(first + 1, first + 1 + _count_right(drafts, tokens[first : firsts[entry + 1]]))
             result.following[entry] = [(tokens[pick], scores.get(pick)) for pick in picks]
         result.errors = {entry: grammar.error for entry, grammar in sampled.grammars.items() if grammar.error}
-        for entry, observer in (*sampled.edits.items(), *sampled.grammars.items()):
+        observers: list[tuple[int, Edits | Grammar]] = [*sampled.edits.items(), *sampled.grammars.items()]
+        for entry, observer in observers:
             if result.tokens[entry] >= 0:
                 observer.observe(result.tokens[entry])
             for token, _ in result.following.get(entry, ()):
@@ -123,7 +124,11 @@ class Sampler:
         tops: dict[int, int] = {}
         logits = self._logits(rows)
         for entry in entries if self._edits or self._grammars or self._tops else ():
-            slot, row, drafts = plan.slots[entry], sampled.first_picks[entry] - first_pick, sampled.drafts.get(entry, ())
+            slot, row, drafts = (
+                plan.slots[entry],
+                sampled.first_picks[entry] - first_pick,
+                sampled.drafts.get(entry, ()),
+            )
             length = plan.ends[entry] - len(drafts)
             if slot in self._edits and self._edits[slot].length == length:
                 sampled.edits[entry] = self._edits[slot]

@@ -3,7 +3,7 @@
 import mmap
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class HostPages:
             self._runtime.cudaHostUnregister(self._slots.data_ptr())
 
     def _copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-        with torch.inference_mode(), torch.cuda.stream(self._stream):
+        with torch.inference_mode(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
         if self._stream:

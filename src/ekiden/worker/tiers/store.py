@@ -50,7 +50,7 @@ class TierStore:
         self._reader_slots: SimpleQueue[int] = SimpleQueue()
         for slot in range(slots, slots + READERS):
             self._reader_slots.put(slot)
-        self._bell = Bell()
+        self.bell = Bell()  # rung when a copy has ended
         self._copier, self._writer, self._readers = (
             ThreadPoolExecutor(threads, "ekiden-tier") for threads in (2, 1, READERS)
         )
@@ -58,11 +58,13 @@ class TierStore:
         self._unsettled: dict[bytes, int] = {}
         self._writes: deque[tuple[Future[bool], bytes, int]] = deque()
         self._loads: dict[Id, Load] = {}
-        self._abandoned: list[Future[list[bytes]]] = []  # reads of aborted loads; while one hangs, the disk is not asked
+        self._abandoned: list[
+            Future[list[bytes]]
+        ] = []  # reads of aborted loads; while one hangs, the disk is not asked
 
-    def fileno(self) -> int:
-        """Readable when a copy has ended."""
-        return self._bell.fileno()
+    @property
+    def has_disk(self) -> bool:
+        return self._disk is not None
 
     @property
     def writing(self) -> bool:
@@ -85,7 +87,6 @@ class TierStore:
         self._saves.append((self._start(self._copier, self._host.copy_out, pairs), entries))
 
     def saved(self) -> Iterator[Entry]:
-        self._bell.clear()
         while self._disk and self._writes and self._writes[0][0].done():
             write, key, slot = self._writes.popleft()
             self._slots.unpin(slot)
@@ -122,7 +123,7 @@ class TierStore:
     def abort(self, ticket: Id) -> None:
         if not self._loads[ticket].aborted:
             self._loads[ticket].aborted = True
-            self._bell.ring()
+            self.bell.ring()
 
     def loaded(self) -> Iterator[tuple[Id, bool]]:
         self._abandoned = [part for part in self._abandoned if not part.done()]
@@ -142,14 +143,14 @@ class TierStore:
     def close(self) -> None:
         for threads in (self._copier, self._writer, self._readers):
             threads.shutdown()
-        self._bell.close()
+        self.bell.close()
         self._host.close()
         if self._disk:
             self._disk.close()
 
     def _start(self, threads: ThreadPoolExecutor, work: Callable[..., T], *args: Any) -> Future[T]:
         future = threads.submit(work, *args)
-        future.add_done_callback(lambda _: self._bell.ring())
+        future.add_done_callback(lambda _: self.bell.ring())
         return future
 
     def _fill(self, load: Load, pairs: list[tuple[int, int]]) -> list[bytes]:

@@ -1,0 +1,48 @@
+"""Page groups, and how windows share the pool."""
+
+import pytest
+
+from ekiden.core.layout import arrange_pages
+from tests.core.test_engine import BLOCK, fake, tokens
+from tests.support.driver import request
+from tests.support.fake_model import serial_run
+
+GEMMA_1B = tuple(None if layer % 6 == 5 else 512 for layer in range(26))
+
+
+@pytest.mark.parametrize(
+    ("windows", "size", "groups"),
+    [((None,) * 32, 32, (None,)), (GEMMA_1B, 4, (None, *[512] * 6)), ((9, None) * 12 + (9,), 13, (None, 9))],
+)
+def test_layers_are_grouped_with_little_padding(windows, size, groups):
+    layout = arrange_pages(windows)
+    assert layout[:2] == (size, groups)
+    assert len({place[:2] for place in layout.places}) == len(windows)
+    assert tuple(groups[place.group] for place in layout.places) == windows
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_shares_follow_the_load_with_no_pause(overlap):
+    windows = (None, 32, 32, 32)
+    driver = fake(150, windows=windows, max_num_tokens=64, disable_overlap_scheduler=not overlap)
+    submits = [request(tokens(seed, length), max_tokens=12) for seed, length in enumerate([20] * 4 + [300] * 4)]
+    ids, shares = [driver.submit(submit) for submit in submits], []
+    while not all(driver.outputs[id_].reason for id_ in ids):
+        driver.step()
+        shares.append(driver.stats.pool_shares["full"])
+    assert shares[0] < 0.35 and shares[-1] > 0.6
+    assert (driver.stats.preemptions, driver.stats.steps) == (0, len(shares) - overlap)
+    assert [driver.outputs[id_].tokens for id_ in ids] == [serial_run(submit, windows)[0] for submit in submits]
+
+
+def test_a_prefix_needs_only_the_window_before_its_end():
+    driver, prompt = fake(30, windows=(None, 2 * BLOCK), max_num_tokens=BLOCK), tokens(0, 20 * BLOCK + 1)
+    driver.run([request(prompt, max_tokens=1)])
+    assert driver.run([request(prompt, max_tokens=1)])[0].cached_tokens == 20 * BLOCK
+    # The window pages of the early blocks have been evicted, so their full pages are of no use.
+    assert driver.run([request([*prompt[: 4 * BLOCK], 1], max_tokens=1)])[0].cached_tokens == 0
+
+
+def test_a_sequence_can_be_longer_than_the_pool_if_every_layer_has_a_window():
+    submit = request(tokens(0, 300), max_tokens=100)
+    assert fake(6, windows=(20,)).run([submit])[0].tokens == serial_run(submit, (20,))[0]
