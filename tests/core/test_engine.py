@@ -13,7 +13,7 @@ from tests.support.driver import CLIENT, NO_DRAFTS, Driver, random_tokens, reque
 from tests.support.fake_model import FULL, LAYOUTS, VOCAB_SIZE, FakeRunner, fake_limits, serial_run
 from tests.support.fake_store import FakeStore
 
-BLOCK, SEEDS = 16, 60
+BLOCK, SEEDS = 16, 80
 
 
 class FakeWorker:

@@ -11,7 +11,7 @@ import pytest
 from ekiden.core import tiers
 from ekiden.core.errors import StartupError
 from ekiden.worker.tiers import disk
-from tests.support.backends import CPU, cases
+from tests.support.backends import CPU, REFERENCE, cases
 from tests.support.driver import drive, random_tokens, request
 
 pytestmark = pytest.mark.slow
@@ -24,9 +24,9 @@ PROMPTS = [request(random_tokens(seed, 200), max_tokens=9, logprobs=2, temperatu
 def on_disk(checkpoint, tmp_path):
     """Starts a worker whose pool holds one of the prompts."""
 
-    def start(family="Llama", size=2**24, dtype="bfloat16", **kv):
+    def start(family="Llama", size=2**24, dtype="bfloat16", backend=CPU, **kv):
         kv = {"tokens_per_block": BLOCK, "max_tokens": 256, "disk_cache_size": size, **kv}
-        return drive(checkpoint(family), kv=kv | {"disk_cache_path": str(tmp_path / "kv")}, dtype=dtype, **CPU)
+        return drive(checkpoint(family), kv=kv | {"disk_cache_path": str(tmp_path / "kv")}, dtype=dtype, **backend)
 
     return start
 
@@ -39,10 +39,10 @@ def files(tmp_path):
 @pytest.mark.parametrize("family", ["Llama", "Gemma3"])
 @pytest.mark.parametrize("options", cases("bfloat16", interpreted=False))
 def test_returning_and_preempted_requests_reload(checkpoint, tmp_path, tier, family, options):
-    kv = {"tokens_per_block": BLOCK, "max_tokens": 256, f"{tier}_cache_size": 2**24}
+    kv = {"tokens_per_block": BLOCK, "max_tokens": 512, f"{tier}_cache_size": 2**24}
     kv |= {"disk_cache_path": str(tmp_path)} if tier == "disk" else {}
     with drive(checkpoint(family), kv=kv, **options) as driver:
-        restart = partial(driver.restart, store=driver.worker.store, pages=16 if family == "Llama" else 30)
+        restart = partial(driver.restart, store=driver.worker.store, pages=16 if family == "Llama" else 34)
         plain = driver.plain(PROMPTS)
         assert restart().run_each(PROMPTS) == plain
         computed = driver.stats.computed_tokens
@@ -79,7 +79,7 @@ def test_the_disk_is_private_and_survives_a_restart(on_disk, tmp_path):
             assert second.run(PROMPTS[:1])[0].cached_tokens == 0
     (tmp_path / "kv" / f"ekiden-{os.getuid()}").chmod(0o755)
     with pytest.raises(StartupError, match="no one else can open"):
-        on_disk().__enter__()
+        on_disk(backend=REFERENCE).__enter__()
 
 
 DAMAGES = {

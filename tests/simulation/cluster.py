@@ -183,7 +183,10 @@ class Cluster:
             assert (member.requests, member.tokens, member.queued_tokens) == (0, 0, 0), "the router's load leaked"
             assert router.index._caches[node.id].keys == set(node.engine.cache.follow()[1]), "the index is wrong"
             self.world.seen.update(
-                preemption=stats.preemptions, miss=stats.missed_fetches, reload=stats.reloaded_tokens
+                preemption=stats.preemptions,
+                miss=stats.missed_fetches,
+                reload=stats.reloaded_tokens,
+                draft=stats.accepted_tokens,
             )
 
 

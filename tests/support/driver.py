@@ -90,11 +90,10 @@ class Driver:
         return submit.id
 
     def step(self):
-        if not self.worker.step(self._collect) and (
-            bell := getattr(self.engine.tiers and self.engine.tiers._store, "bell", None)
-        ):
-            select.select([bell], [], [], 0.01)
-            bell.clear()
+        busy, store = self.worker.step(self._collect), getattr(self.worker, "store", None)
+        if store and not busy:
+            select.select([store.bell], [], [], 0.01)
+            store.bell.clear()
 
     def drain(self, max_steps=20_000):
         for _ in range(max_steps):

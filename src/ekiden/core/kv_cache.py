@@ -208,7 +208,7 @@ class KvCache:
     def detach(self, sequence: Sequence) -> None:
         """Let go of a sequence with no step in flight. What it computed stays cached."""
         self.seal(sequence)
-        for block in sequence.blocks[sequence.sealed :]:
+        for block in sequence.blocks[0 if sequence.poisoned else sequence.sealed :]:
             if self._computing.get(block) is sequence:
                 del self._computing[block]
         reusable = self._config.enable_block_reuse and not sequence.poisoned

@@ -18,7 +18,7 @@ _HOPED_RATE, _DRIFT = 0.8, 0.001
 
 
 class Proposal(NamedTuple):
-    tokens: list[int]  # as in a plan
+    tokens: list[int]
     chances: list[float]  # that each is accepted
 
 
@@ -83,18 +83,16 @@ def _learn_from(guess: Guess, tokens: "array[int]", rates: list[float]) -> None:
 
 
 class ModelDrafter:
-    """The runner drafts with a second model, so a plan names only the cells where the tokens will be."""
+    """The runner drafts with a second model, so a plan only keeps rows free for the tokens."""
 
     writes_pages = True
 
-    def __init__(self, slots: int, most: int) -> None:
-        self._slots = slots
+    def __init__(self, most: int) -> None:
         self._rates = [_HOPED_RATE] * most  # by depth, if the drafts before were right
 
     def propose(self, sequence: Sequence, most: int) -> Proposal:
         self._rates = [rate + _DRIFT * max(_HOPED_RATE - rate, 0) for rate in self._rates]
-        cells = [~(depth * self._slots + sequence.slot) for depth in range(1, most + 1)]
-        return Proposal(cells, list(accumulate(self._rates[:most], mul)))
+        return Proposal([0] * most, list(accumulate(self._rates[:most], mul)))
 
     def learn(self, drafted: int, accepted: int) -> None:
         for depth in range(min(drafted, accepted + 1)):

@@ -19,9 +19,7 @@ class Speculator:
     def __init__(self, options: Options, cache: KvCache) -> None:
         config = options.speculative_config
         self._most, self._adaptive, self._cache = draft_length(config), config.adaptive, cache
-        self.drafter: Drafter = (
-            ModelDrafter(options.max_batch_size, self._most) if config.speculative_model else HistoryDrafter()
-        )
+        self.drafter: Drafter = ModelDrafter(self._most) if config.speculative_model else HistoryDrafter()
         self._pace = Pace()
 
     def extend(self, step: Step) -> None:

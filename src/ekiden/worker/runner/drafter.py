@@ -50,19 +50,20 @@ class Drafter:
             self._ops.note_pages(np.full_like(slots, group), slots, blocks, pages)
 
     def draft(self, plan: Plan, batch: Batch, draws: Callable[[Ints, Ints], NDArray[np.void]]) -> None:
-        """Fill the cells that the plan's draft rows name. It comes before the target's pass."""
+        """Draw the drafts into cells, and have the batch's draft rows name those. It comes before the target's pass."""
         entries, rows, self._drawn = sorted(plan.drafts), None, []
         for depth in range(max(plan.drafts.values(), default=0)):
             going_on = [index for index, entry in enumerate(entries) if plan.drafts[entry] > depth]
             entries, before = [entries[index] for index in going_on], None if rows is None else rows[going_on]
             ours = self._pass(plan, batch, {entry: range(depth, depth + 1) for entry in entries}, before)
             rows = ours.starts[1:] - 1
+            cells = ours.slots[rows] + (depth + 1) * self._ops.setup.max_sequences
+            batch.tokens[batch.starts[entries] + (depth + 1)] = ~cells
             for first in range(0, len(rows), _MOST_PICKS):
-                picked = rows[first : first + _MOST_PICKS]
-                slots = ours.slots[picked]
-                cells = slots + (depth + 1) * self._ops.setup.max_sequences
-                tokens = self._target.ops.sample(self.logits(picked), draws(slots, ours.positions[picked]), cells)
-                self._drawn.append((entries[first : first + _MOST_PICKS], download(tokens)))
+                part = slice(first, first + _MOST_PICKS)
+                how = draws(ours.slots[rows[part]], ours.positions[rows[part]])
+                tokens = self._target.ops.sample(self.logits(rows[part]), how, cells[part])
+                self._drawn.append((entries[part], download(tokens)))
         if self._drawn and self._drawn_event:
             self._drawn_event.record()
 
@@ -91,10 +92,11 @@ class Drafter:
 
     def _pass(self, plan: Plan, batch: Batch, rows: dict[int, range], before: Ints | None) -> Batch:
         """Run these rows of these entries, each after its backlog. `before` has the rows that drafted them, if any."""
-        slots, ends, counts, tokens, starts = [], [], [], [], batch.starts.tolist()
+        slots, ends, counts, tokens = [], [], [], []
+        known, starts = batch.tokens.tolist(), batch.starts.tolist()
         for entry, wanted in rows.items():
             fed = self._backlog.pop(plan.slots[entry], [])
-            fed += plan.tokens[starts[entry] + wanted.start : starts[entry] + wanted.stop]
+            fed += known[starts[entry] + wanted.start : starts[entry] + wanted.stop]
             slots.append(plan.slots[entry])
             ends.append(plan.ends[entry] - plan.counts[entry] + wanted.stop)
             counts.append(len(fed))
