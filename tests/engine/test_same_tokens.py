@@ -26,7 +26,7 @@ FP8_CACHE = {"dtype": "fp8"}
 MODELS = {
     "windows": ("Gemma3", {}, {}),
     "one window": ("Mistral", {}, {}),
-    "given windows": ("Llama", {"max_attention_window": [70, 17]}, {}),
+    "given windows": ("Llama", {"max_attention_window": [130, 33]}, {}),
     "experts": ("Qwen3Moe", {}, {}),
     "few experts": ("Mixtral", {}, {}),
     "fp8": ("Gemma3", FP8_CACHE, {"quantization": "fp8"}),
