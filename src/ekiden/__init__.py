@@ -29,7 +29,7 @@ if TYPE_CHECKING:
         TorchCompileConfig,
     )
     from ekiden.front.params import ConversationParams, GuidedDecodingParams
-    from ekiden.front.results import CompletionOutput, Logprob, RequestOutput
+    from ekiden.front.results import CompletionOutput, Logprob, RequestOutput, ToolCall
 
 __all__ = [
     "LLM",
@@ -60,6 +60,7 @@ __all__ = [
     "SamplingParams",
     "SchedulerConfig",
     "StartupError",
+    "ToolCall",
     "TorchCompileConfig",
     "WorkerError",
 ]

@@ -183,3 +183,11 @@ def test_chat_keeps_the_conversation_and_prints_only_text(model):
     assert shown.splitlines() == ["[user] [red]one[2J"] * 2 + ["[user] three"]
     prompts = [Tokenizer(model).decode(submit.tokens, skip_special_tokens=True) for submit in submits(model)]
     assert [prompt.count("[assistant]") for prompt in prompts] == [1, 2, 1]
+
+
+@pytest.mark.slow
+def test_chat_keeps_reasoning_off_stdout(tmp_path):
+    model = write_model(tmp_path / "model", template="<think>{{ messages[-1].content }}<|end|>")
+    command = [*SCRIPTED_EKIDEN, "chat", model]  # whose worker repeats the prompt
+    shown = subprocess.run(command, input="hm</think>yes\n", capture_output=True, text=True, check=True)
+    assert (shown.stdout, shown.stderr.split()) == ("yes\n", ["hm"])

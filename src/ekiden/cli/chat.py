@@ -54,7 +54,7 @@ def chat(
                     raise
                 print(f"error: {error}", file=sys.stderr)
             else:
-                history = [*asked, {"role": "assistant", "content": reply}]
+                history = [*asked, reply]
 
 
 def _lines() -> Iterator[str]:
@@ -72,13 +72,21 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-def _show(result: "RequestOutput") -> str:
+def _show(result: "RequestOutput") -> dict[str, Any]:
+    """Reasoning goes to stderr, so that a pipe gets the answer alone."""
+    output, reasoning = result.outputs[0], False
     try:
         for _ in result:
-            print(_CONTROL_CHARACTERS.sub("", result.outputs[0].text_diff), end="", flush=True)
+            if thought := _CONTROL_CHARACTERS.sub("", output.reasoning_content_diff):
+                typer.secho(thought, nl=False, err=True, dim=True)
+                reasoning = True
+            if reasoning and (output.text_diff or output.finish_reason):
+                typer.echo("\n", err=True)
+                reasoning = False
+            print(_CONTROL_CHARACTERS.sub("", output.text_diff), end="", flush=True)
     except KeyboardInterrupt:
         result.abort()
         if not sys.stdin.isatty():
             raise
     print(flush=True)
-    return result.outputs[0].text
+    return output.message

@@ -61,7 +61,7 @@ _ROUTING_KEYS = ("router", "conditional_disagg_config")  # of no use to a member
 def flag(name: str, kind: Any, *aliases: str, help: str = "") -> inspect.Parameter:
     """One with no `help` is hidden. It is taken only so that it can be answered by name."""
     names = [f"--{name}", *aliases]
-    annotation = Annotated[kind | None, typer.Option(*names, help=help, hidden=not help)]  # type: ignore[valid-type]
+    annotation = Annotated[kind | None, typer.Option(*names, help=help, hidden=not help)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
@@ -77,7 +77,7 @@ def help_for(path: str) -> str:
 
 def _option_flag(path: str) -> inspect.Parameter:
     name, *aliases = flag_names(path)
-    return flag(name, SETTINGS[path].type, *(f"--{alias}" for alias in aliases), help=help_for(path))
+    return flag(name, SETTINGS[path].flag_type, *(f"--{alias}" for alias in aliases), help=help_for(path))
 
 
 _THEIR_VALUES = """agent_percentage agent_types backend cluster_size context_parallel_size cp_size custom_module_dirs
@@ -92,7 +92,7 @@ _OPTION_FLAGS = (
     *(_option_flag(path) for path in SETTINGS if flag_names(path) and path not in SERVER_KEYS),
     *(flag(name, str) for name in _THEIR_VALUES.split()),
     *(flag(name, bool) for name in _THEIR_SWITCHES.split()),
-    *(flag(name, SETTINGS[ours].type) for name, ours in VLLM_NAMES.items() if "." not in name),
+    *(flag(name, SETTINGS[ours].flag_type) for name, ours in VLLM_NAMES.items() if "." not in name),
 )
 _SOURCE_FLAGS = (
     flag("config", Path, "--extra_llm_api_options", help="A YAML file of options. Flags beat it."),

@@ -15,7 +15,7 @@ _PLAIN_TYPES = {inspect.BoolType: bool, inspect.IntType: int, inspect.FloatType:
 
 
 class Setting(NamedTuple):
-    type: type  # of its flag
+    flag_type: type
     default: object
     description: str
     choices: tuple[Any, ...]
@@ -100,7 +100,8 @@ def _choose(value: object, choices: tuple[Any, ...], path: str) -> object:
 def _setting(field: inspect.Field) -> Setting:
     kind, description = field.type, ""
     if isinstance(kind, inspect.Metadata):
-        kind, description = kind.type, (kind.extra_json_schema or {}).get("description", "")
+        description = (kind.extra_json_schema or {}).get("description", "")
+        kind = kind.type
     kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
     choices = next((one.values for one in kinds if isinstance(one, inspect.LiteralType)), ())
     section = next((one.cls for one in kinds if isinstance(one, inspect.StructType)), None)
