@@ -7,7 +7,7 @@ import signal
 import jsonschema
 import pytest
 
-from ekiden import RequestError, SamplingParams
+from ekiden import SamplingParams, WorkerError
 from tests.cluster.helpers import BLOCK, outputs, start, total, wait_clean, workers
 from tests.support.driver import random_tokens
 
@@ -51,9 +51,9 @@ def test_a_schema_through_a_handoff(llm, plain):
     assert total(llm, "fetched_tokens") > before and total(llm, "missed_fetches") == 0
 
 
-def test_a_grammar_that_only_the_worker_refuses(llm):
-    with pytest.raises(RequestError, match="cannot be compiled"):
-        llm.generate([5], SamplingParams(guided_decoding={"grammar": "start: start"}))
+def test_a_grammar_that_fails_on_the_way_leaves_nothing(llm):
+    with pytest.raises(WorkerError, match="could not be followed"):
+        llm.generate([5], SamplingParams(guided_decoding={"grammar": 'start: "a" start'}))
     wait_clean(llm, 3)
 
 

@@ -8,7 +8,7 @@ import pytest
 from llguidance import LLMatcher, LLParserLimits
 
 from ekiden.worker.grammars import vocabulary
-from ekiden.worker.runner.grammar import Grammar
+from ekiden.worker.runner.grammar import Grammar, next_masks
 from tests.engine.test_same_tokens import FEATURES, STYLES, run_with
 from tests.support.backends import REFERENCE, cases
 from tests.support.driver import drive, random_tokens, request
@@ -171,12 +171,12 @@ def test_the_masks_after_drafts_are_those_after_the_same_tokens_kept(driver):
         tokens, wanted = output.tokens, []
         plain, drafting = (Grammar(driver.compile(grammar), submit) for _ in range(2))
         for token in tokens:
-            wanted += plain.masks()
+            wanted += next_masks([(plain, ())]).tolist()
             plain.observe(token)
         for at, token in enumerate(tokens):
-            assert drafting.masks(tokens[at:-1][:4]) == wanted[at : at + 5]
+            assert next_masks([(drafting, tokens[at:-1][:4])]).tolist() == wanted[at : at + 5]
             for forbidden in (1, 1000, EOS):
-                masks = drafting.masks([forbidden, token])
-                assert len(masks) == 3 and masks[0] == wanted[at] and all(map(any, masks))
+                masks = next_masks([(drafting, [forbidden, token]), (plain, ())]).tolist()
+                assert len(masks) == 4 and masks[0] == wanted[at] and all(map(any, masks))
             drafting.observe(token)
         assert drafting.error is None

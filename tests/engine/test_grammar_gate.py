@@ -79,6 +79,7 @@ def rig(launch, monkeypatch):
         return compile(self, grammar)
 
     monkeypatch.setattr(vocabulary.Vocabulary, "compile", compile)
+    monkeypatch.setattr(compiler, "MASK_THREADS", 1)
     with closing(Rig(launch)) as rig:
         yield rig
 
@@ -154,3 +155,9 @@ def test_the_cache_is_bounded_and_divided_by_salt(rig, monkeypatch):
         rig.submit(id_, f'"{letter.lower()}"', cache_salt="other" * letter.isupper())
         rig.wait()
     assert "".join(rig.compiled).replace('"', "") == "abcbaa"
+
+
+def test_a_repeated_grammar_gets_a_lexer_for_each_thread_of_masks(launch):
+    with closing(compiler.Compiler(launch)) as one:
+        futures = [one.compile('start: "a"', "") for _ in range(20)]
+        assert len({future.result() for future in futures}) == vocabulary.MASK_THREADS

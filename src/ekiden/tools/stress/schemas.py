@@ -31,5 +31,14 @@ def check_against(schema: dict[str, Any], text: str, is_whole: bool) -> None:
     except jsonschema.ValidationError as error:
         raise EkidenError(f"its text {text!r:.200} breaks its schema: {error.message:.200}") from None
     except msgspec.DecodeError as error:
-        if is_whole or "truncated" not in str(error) or not text.lstrip().startswith("{"):
+        if is_whole or not _begins_an_object(text):
             raise EkidenError(f"its text {text!r:.200} is not a JSON object: {error}") from None
+
+
+def _begins_an_object(text: str) -> bool:
+    try:
+        # msgspec takes a number that is cut short for a malformed one.
+        msgspec.json.decode(text.rstrip("-+.eE"))
+    except msgspec.DecodeError as error:
+        return "truncated" in str(error) and text.lstrip().startswith("{")
+    return False

@@ -3,21 +3,29 @@
 from pathlib import Path
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
 from msgspec import Raw, Struct
 
 from ekiden.core.errors import RequestError
 from ekiden.core.messages import Launch
+from ekiden.worker.kernels.ops import Ints
 
 # llguidance's own limits bound the work of a mask. A verbose error would hold the whole grammar and output.
 LIMITS = LLParserLimits(verbose_errors=False)
 # A shared lexer grows with every output, so it serves only this many requests.
 MAX_COPIES = 256
+# On one thread, the masks of 32 requests take as long as a small model's step on a GPU.
+MASK_THREADS = 4
 
 
 class _Added(Struct):
     id: int
     special: bool = False
+
+
+class _Model(Struct):
+    vocab: dict[str, Raw] | list[Raw]
 
 
 class _Config(Struct):
@@ -35,9 +43,12 @@ class Vocabulary:
         added = msgspec.json.decode(parts.get("added_tokens", b"[]"), type=list[_Added])
         self.eos = _choose_eos(Path(launch.folder), [one.id for one in added if one.special and one.id < size])
         text = msgspec.json.encode({**parts, "truncation": None, "padding": None}).decode()
-        self._tokenizer = LLTokenizer(text, eos_token=self.eos)
-        self.empty_mask = bytes(4 * -(-size // 32))
-        self._surplus = range(size, min(self._tokenizer.vocab_size, 8 * len(self.empty_mask)))
+        known = len(msgspec.json.decode(parts.get("model", b"{}"), type=_Model).vocab)
+        most = max(size, known, *(one.id + 1 for one in added))
+        self._tokenizer = LLTokenizer(text, n_vocab=most, eos_token=self.eos)
+        self._threads = LLExecutor(MASK_THREADS)
+        self._size, self.words = size, -(-most // 32)  # of the model, and of a mask
+        self.has_surplus = most > size
 
     def is_text(self, token: int) -> bool:
         return token < self._tokenizer.vocab_size and not self._tokenizer.is_special_token(token)
@@ -48,17 +59,20 @@ class Vocabulary:
         matcher.compute_bitmask()
         return matcher
 
-    def mask(self, matcher: LLMatcher) -> bytearray:
-        """A bit for each of the model's tokens. That of `eos` is set where the grammar is met, and after an error."""
-        mask, size = bytearray(matcher.compute_bitmask()), len(self.empty_mask)
-        mask[size:] = self.empty_mask[len(mask) :]
-        for token in self._surplus:
-            mask[token >> 3] &= ~(1 << (token & 7))
-        return mask
+    def fill(self, masks: Ints, rows: list[tuple[LLMatcher, int]]) -> None:
+        """Give each matcher's row a bit a token. That of `eos` is set where the grammar is met, and after an error."""
+        fill_next_token_bitmask_par(self._threads, rows, masks)
+        if self.has_surplus:
+            last, bits = divmod(self._size, 32)
+            masks[:, last] &= (1 << bits) - 1
+            masks[:, last + 1 :] = 0
 
 
 class Compiled:
-    """A grammar at its start. Its copies share one lexer, and all fail once one has taken that past a limit."""
+    """A grammar at its start. Its copies share one lexer.
+
+    So they take turns to compute masks, and all fail once one of them has taken the lexer past a limit.
+    """
 
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
         self.vocabulary, self._grammar = vocabulary, grammar
