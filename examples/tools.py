@@ -28,4 +28,5 @@ for call in reply.choices[0].message.tool_calls:
     print(f"{call.function.name}({city!r}) = {TEMPERATURES[city]}")
     messages.append({"role": "tool", "tool_call_id": call.id, "content": f"{TEMPERATURES[city]} degrees"})
 
+# SmolLM2-135M tends to repeat the result. A larger model puts it into a sentence.
 print(client.chat.completions.create(messages=messages, tool_choice="none", **request).choices[0].message.content)
