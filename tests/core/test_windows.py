@@ -2,9 +2,14 @@
 
 import pytest
 
+from ekiden.core.config import parse_options
+from ekiden.core.engine import Engine
+from ekiden.core.intake import Limits
 from ekiden.core.layout import arrange_pages
+from ekiden.core.messages import Sampling, Submit
+from ekiden.core.plan import StepResult
 from tests.core.test_engine import BLOCK, fake, tokens
-from tests.support.driver import request
+from tests.support.driver import NO_DRAFTS, request
 from tests.support.fake_model import serial_run
 
 GEMMA_1B = tuple(None if layer % 6 == 5 else 512 for layer in range(26))
@@ -46,3 +51,21 @@ def test_a_prefix_needs_only_the_window_before_its_end():
 def test_a_sequence_can_be_longer_than_the_pool_if_every_layer_has_a_window():
     submit = request(tokens(0, 300), max_tokens=100)
     assert fake(6, windows=(20,)).run([submit])[0].tokens == serial_run(submit, (20,))[0]
+
+
+@pytest.mark.slow
+def test_a_pool_of_gemma_1b_holds_over_four_times_the_16k_sequences():
+    def most_at_once(windows):
+        """Both pools have the same bytes: room for three sequences if no page were released."""
+        layout, pages = arrange_pages(GEMMA_1B)._replace(windows=windows), 3 * 7 * 257
+        engine = Engine(parse_options({"speculative_config": NO_DRAFTS}), Limits(50, pages, 16448, 16448, layout))
+        for id_ in range(24):
+            engine.receive(b"", Submit(id_, tokens(id_, 16384), 16384, Sampling(max_tokens=64)), 0.0)
+        most = 0
+        while plan := engine.schedule(0.0):
+            most = max(most, sum(end > 16384 for end in plan.ends))
+            engine.commit(StepResult([0] * len(plan.slots)), 0.0)
+        assert engine.idle and not engine.stats().preemptions
+        return most
+
+    assert (most_at_once((None,) * 7), most_at_once(arrange_pages(GEMMA_1B).windows)) == (3, 17)
