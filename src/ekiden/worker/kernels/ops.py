@@ -14,7 +14,7 @@ values that a sequence's last row sees must reach that row.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -51,12 +51,17 @@ class Setup(NamedTuple):
     max_sequences: int  # sequences in a step, and the number of slots
     max_positions: int  # tokens in a sequence
     fp8_cache: bool = False
+    experts_here: range | None = None  # under expert parallelism
     guest: bool = False  # a drafter, which has a part of another model's pages for all of its layers
 
     @property
     def layout(self) -> PageLayout:
         layout = arrange_pages(self.spec.windows)
         return layout.on_one_page() if self.guest else layout
+
+    @property
+    def held_experts(self) -> range:
+        return self.experts_here or range(self.spec.experts.count if self.spec.experts else 0)
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -207,7 +212,13 @@ class Backend(ABC, Generic[Matrix]):
 
         The weights are the softmax of the unrounded `x @ router.T`; the lower expert wins a tie. Each expert is two
         `matmul`s, whose results are rounded, the second before or after its weighting. A NaN in `x` gives NaN.
+
+        The two matrices hold the experts of `setup.held_experts` alone. The others are routed to, but add nothing.
         """
+        raise NotImplementedError
+
+    def cut(self) -> None:
+        """End a part of the step, so that ranks can exchange buffers there. Nothing is fused across it."""
         raise NotImplementedError
 
     @abstractmethod
@@ -217,9 +228,13 @@ class Backend(ABC, Generic[Matrix]):
     def note_pages(self, groups: Ints, slots: Ints, blocks: Ints, pages: Ints) -> None:
         """Learn of writes to the page table, which show the host which sequences share a prefix."""
 
-    @abstractmethod
+    def replay_parts(self, batch: Batch) -> Iterator[None]:
+        """Run the recorded step a part at a time, yielding after each. Another back end may run in between."""
+        raise NotImplementedError
+
     def replay(self, batch: Batch) -> None:
-        """Run the recorded step."""
+        for _ in self.replay_parts(batch):
+            pass
 
     @abstractmethod
     def logits(self, hidden: Tensor, rows: Ints) -> Tensor:

@@ -1,9 +1,9 @@
 """The ops in plain torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,13 @@ class Linear(NamedTuple):
         return self._replace(weight=self.weight[expert], scales=scales)
 
 
+def _recorded(op: Callable[..., None]) -> Callable[..., None]:
+    def note(backend: "ReferenceBackend", *args: Any, **options: Any) -> None:
+        backend.parts[-1].append(partial(op, backend, *args, **options))
+
+    return note
+
+
 class ReferenceBackend(Backend[Linear]):
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, scales: Scales | None = None
@@ -39,18 +46,28 @@ class ReferenceBackend(Backend[Linear]):
         return Linear(weight, bias, gated, scales)
 
     def record(self, forward: Callable[[], None], cache: Cache, head: Linear) -> None:
-        self._forward, self._cache, self._head = forward, cache, head
+        self._cache, self._head = cache, head
         self._pages = cache.arena.unflatten(-1, (self.setup.tokens_per_block, self.setup.spec.head_dim))
+        self.parts: list[list[Callable[[], None]]] = [[]]
+        forward()
 
-    def replay(self, batch: Batch) -> None:
+    def cut(self) -> None:
+        self.parts.append([])
+
+    def replay_parts(self, batch: Batch) -> Iterator[None]:
         self._batch, self._rows = batch, len(batch.tokens)
         self._tokens, self._positions, self._slots = map(self._indices, batch[:3])
-        self._forward()
+        for part in self.parts:
+            for op in part:
+                op()
+            yield
 
+    @_recorded
     def embed(self, table: Linear, out: Tensor) -> None:
         tokens = torch.where(self._tokens < 0, self._cache.last_tokens[(~self._tokens).clamp(min=0)], self._tokens)
         out[: self._rows] = table.weight[tokens] * out.new_tensor(self.setup.spec.embedding_scale)
 
+    @_recorded
     def add_norm(
         self,
         residual: Tensor,
@@ -63,9 +80,11 @@ class ReferenceBackend(Backend[Linear]):
             residual[: self._rows] += self._norm(delta[: self._rows], delta_weight)
         out[: self._rows] = self._norm(residual[: self._rows], weight)
 
+    @_recorded
     def matmul(self, x: Tensor, matrix: Linear, out: Tensor) -> None:
         out[: self._rows] = self._linear(x[: self._rows], matrix)
 
+    @_recorded
     def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: CachedLayer) -> None:
         queries, keys, values = self._heads(qkv)
         cos, sin = rotations[self._positions, None].chunk(2, dim=-1)
@@ -78,6 +97,7 @@ class ReferenceBackend(Backend[Linear]):
             entries = to_fp8(entries / self._cache_scales(layer))
         self._pages[pages, layer.in_page, :, :, offsets] = entries
 
+    @_recorded
     def attention(self, qkv: Tensor, layer: CachedLayer, out: Tensor) -> None:
         queries, window = self._heads(qkv)[0].float().transpose(0, 1), layer.window or self.setup.max_positions
         for first, end in pairwise(self._batch.starts.tolist()):
@@ -93,15 +113,18 @@ class ReferenceBackend(Backend[Linear]):
             )
             out[first:end] = mixed.transpose(0, 1).flatten(1)
 
+    @_recorded
     def experts(self, x: Tensor, router: Linear, gate_up: Linear, down: Linear, out: Tensor) -> None:
         x, experts = x[: self._rows], self.setup.spec.experts
         assert experts is not None
         logits = self._linear(x, router)
         chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.active]
         weights = logits.gather(1, chosen).softmax(1) if experts.normalize else logits.softmax(1).gather(1, chosen)
-        results = x.new_empty(*chosen.shape, x.shape[1])
-        for expert in chosen.unique().tolist():
-            rows, ranks = torch.where(chosen == expert)
+        results = x.new_zeros(*chosen.shape, x.shape[1])
+        for expert, number in enumerate(self.setup.held_experts):
+            rows, ranks = torch.where(chosen == number)
+            if not len(rows):
+                continue
             gated = self._linear(x[rows], gate_up.of_expert(expert)).to(x.dtype)
             results[rows, ranks] = self._linear(gated, down.of_expert(expert)).to(x.dtype)
         out[: self._rows] = (results * weights[..., None]).sum(1)
