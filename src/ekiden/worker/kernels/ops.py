@@ -238,7 +238,10 @@ class Backend(ABC, Generic[Matrix]):
 
     @abstractmethod
     def logits(self, hidden: Tensor, rows: Ints) -> Tensor:
-        """`hidden[rows] @ head.T`, unrounded: float32 [len(rows), vocab_size], good until the next call."""
+        """`hidden[rows] @ head.T`, unrounded: float32 [len(rows), vocab_size], good until the next call.
+
+        A head with fewer outputs, which is one rank's share, fills the first columns.
+        """
 
     def mask(self, logits: Tensor, rows: Ints, allowed: Ints) -> None:
         """Set `logits[rows[i], token]` to -inf unless bit `token % 32` of `allowed[i, token // 32]` is set."""

@@ -130,7 +130,8 @@ class ReferenceBackend(Backend[Linear]):
         out[: self._rows] = (results * weights[..., None]).sum(1)
 
     def logits(self, hidden: Tensor, rows: Ints) -> Tensor:
-        return self._linear(hidden[self._indices(rows)], self._head)
+        logits = self._linear(hidden[self._indices(rows)], self._head)
+        return functional.pad(logits, (0, self.setup.spec.vocab_size - logits.shape[1]))
 
     def sample(self, logits: Tensor, draws: NDArray[np.void], cells: Ints) -> Tensor:
         chosen = [sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
