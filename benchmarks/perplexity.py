@@ -27,7 +27,7 @@ def logprobs(model, text, tokens, context, options):
     """Of each token but the first in each stretch of `context`."""
     cache = {"max_tokens": 2 * context, **options.get("kv_cache_config", {})}
     with LLM(model, dtype="bfloat16", max_seq_len=context + 1, **options | {"kv_cache_config": cache}) as llm:
-        ids = llm.tokenizer.encode(text)[:tokens]
+        ids = llm.tokenizer.encode(text, truncation=True, max_length=tokens)
         prompts = [ids[start : start + context] for start in range(0, len(ids) - 1, context)]
         results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     return np.array(
@@ -49,14 +49,16 @@ def main():
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
     prose = "\n\n".join(topics[name] for name in ("objects", "execmodel", "types"))
     text = arguments.text.read_text() if arguments.text else " ".join(prose.split())
 
     def run(name):
-        on_cpu = arguments.device == "cpu" or name == "int8"
-        device = {"device": "cpu", "kernels": "reference" if "fp8" in name else "cpu"} if on_cpu else {}
-        options = VARIANTS[name] | (device or {"device": arguments.device})
+        device = "cpu" if name == "int8" else arguments.device
+        kernels = "reference" if device == "cpu" and "fp8" in name else "auto"
+        options = VARIANTS[name] | {"device": device, "kernels": kernels, "cpu_threads": arguments.threads}
+        options |= {"max_num_tokens": arguments.context, "watchdog_timeout_sec": 600}
         return logprobs(arguments.model, text, arguments.tokens, arguments.context, options)
 
     whole = run("bfloat16")

@@ -1,6 +1,7 @@
 """8-bit weights and the FP8 cache, against the whole model that they stand for."""
 
 import shutil
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -14,6 +15,7 @@ from ekiden.core.messages import Launch, Peering
 from ekiden.core.spec import parse_spec
 from ekiden.core.spec.quantization import Quantization
 from ekiden.tools.bench.run import read_spec
+from ekiden.worker import machine
 from ekiden.worker.kernels.ops import FP8, Scales
 from ekiden.worker.kernels.reference import backend as reference
 from ekiden.worker.kernels.reference.fp8 import round_inputs
@@ -224,6 +226,15 @@ def test_options_that_do_not_fit_are_refused(checkpoint, copy_of_fp8):
     assert_refused(checkpoint("Llama"), "'int8' is for CPUs", quantization="int8", kernels="cuda")
     edit_json(folder / "config.json", quantization_config=None)
     assert_refused(folder, "no quantization_config", quantization="fp8")
+
+
+@slow
+@pytest.mark.parametrize(("kind", "fits"), [(None, False), ("fp8", False), ("int8", True)])
+def test_the_memory_check_knows_what_a_cpu_holds(checkpoint, monkeypatch, kind, fits):
+    folder = checkpoint("Mixtral")
+    monkeypatch.setattr(machine, "free_bytes", lambda _: (folder / "model.safetensors").stat().st_size * 2 // 3)
+    with nullcontext() if fits else pytest.raises(StartupError, match="too little memory: the weights"):
+        load(folder, quantization=kind)
 
 
 DYNAMIC = {"strategy": "token", "dynamic": True}

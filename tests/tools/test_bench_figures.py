@@ -72,9 +72,9 @@ def test_a_window_bounds_the_keys():
     assert toy_costs(workload, kv_cache_config={"max_attention_window": [4]}) == pytest.approx([4 * reads, operations])
 
 
-@pytest.mark.parametrize(("weights", "head_bytes", "head_speedup"), [("fp8", 4 * 1600, 1), ("int8", 1600 + 4 * 100, 4)])
+@pytest.mark.parametrize(("weights", "head_bytes", "head_speedup"), [("fp8", 4 * 1600, 1), ("int8", 1600, 4)])
 def test_8_bit_weights_and_cache(weights, head_bytes, head_speedup):
-    reads = 2 * (1792 + 4 * 112 + head_bytes) + 11 * 32
+    reads = 2 * (1792 + head_bytes) + 11 * 32
     operations = 2 * 11 * 1792 / 4 + 2 * 2 * 1600 / head_speedup + 64 * sum(range(12))
     costs = toy_costs(Workload(10, 2, 1, 1), quantization=weights, kv_cache_config={"dtype": "fp8"})
     assert costs == pytest.approx([reads, operations])

@@ -58,7 +58,7 @@ def load_decoder(
 def open_source(launch: Launch, folder: Path, family: Family, setup: Setup) -> Fingerprinted:
     """Only a worker whose pages can leave it takes the time for a true fingerprint."""
     spec, device = setup.spec, setup.device
-    weight_bytes = spec.total_bytes(setup.dtype.itemsize)
+    weight_bytes = spec.held_on(device.type).total_bytes(setup.dtype.itemsize)
     if weight_bytes > (free := machine.free_bytes(device)):
         raise StartupError(
             f"too little memory: the weights take {weight_bytes / 2**30:.1f} GiB, and {device} has "

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ekiden.core.layout import Window
 from ekiden.core.spec.quantization import Quantization
@@ -104,15 +104,20 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             self.quantization and not linear.only_whole and self.quantization.whole.isdisjoint(linear.modules())
         )
 
-    def weight_bytes(self, linear: Linear, whole_bytes: int) -> int:
-        """With scales, if an element that is not quantized takes `whole_bytes`."""
-        if not (self.quantization and self.is_quantized(linear)):
-            return linear.elements * whole_bytes
-        rows = linear.elements // linear.inputs
-        return linear.elements + 4 * rows * self.quantization.scales_in(linear.inputs)
+    def held_on(self, device: str) -> "ModelSpec":
+        """For counting bytes and operations: a CPU has no FP8 arithmetic, so it holds such weights widened."""
+        widened = device == "cpu" and self.quantization and self.quantization.dtype == "fp8"
+        return structs.replace(self, quantization=None) if widened else self
 
     def total_bytes(self, whole_bytes: int) -> int:
-        """Of all matrices. The embedding table is never quantized, so it cannot serve as a head that is."""
+        """Of all matrices and their scales, if an element that is not quantized takes `whole_bytes`."""
+
+        def size(linear: Linear) -> int:
+            if not (self.quantization and self.is_quantized(linear)):
+                return linear.elements * whole_bytes
+            rows = linear.elements // linear.inputs
+            return linear.elements + 4 * rows * self.quantization.scales_in(linear.inputs)
+
+        # The embedding table is never quantized, so it cannot serve as a head that is.
         own_head = [self.head] if not self.tied_head or self.is_quantized(self.head) else []
-        matrices = sum(self.weight_bytes(linear, whole_bytes) for linear in self.layer_linears + own_head)
-        return matrices + self.head.elements * whole_bytes
+        return sum(map(size, self.layer_linears + own_head)) + self.head.elements * whole_bytes

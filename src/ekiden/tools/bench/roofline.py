@@ -2,7 +2,7 @@
 
 Requests run in waves of `concurrency`: one step for the prompts, then one for each further token. In a step the matmuls
 and then attention each take as long as their reads or their arithmetic, whichever is slower. A shared prefix is
-computed once and read once a step. Norms, sampling, writes and the host cost nothing.
+computed once and read once a step. Norms, scales, sampling, writes and the host cost nothing.
 
 Tokens are taken to choose experts evenly and independently, and 8-bit products to be as many times faster than the
 dtype's as they are narrower.
@@ -47,7 +47,7 @@ def measure_ceilings(device: str, dtype: str, cpu_threads: int) -> Ceilings:
 
 
 class Roofline(Struct, frozen=True):
-    spec: ModelSpec  # with the options applied
+    spec: ModelSpec  # with the options applied, as the device holds it
     dtype: str
     ceilings: Ceilings
 
@@ -105,9 +105,8 @@ class Roofline(Struct, frozen=True):
         """Bytes read, and multiplications at the dtype's rate."""
         spec, element_bytes = self.spec, BYTES_PER_ELEMENT[self.dtype]
         used = spec.experts.active / linear.experts if spec.experts and linear.experts else 1
-        speedup = element_bytes if spec.is_quantized(linear) else 1
-        read = (1 - (1 - used) ** rows) * spec.weight_bytes(linear, element_bytes)
-        return read, rows * used * linear.elements / speedup
+        elements = linear.elements / (element_bytes if spec.is_quantized(linear) else 1)  # as wide as the dtype
+        return (1 - (1 - used) ** rows) * elements * element_bytes, rows * used * elements
 
     def _seconds(self, bytes_read: float, multiplies: float) -> float:
         return max(bytes_read / self.ceilings.read_gb_per_s, 2 * multiplies / self.ceilings.matmul_gflop_per_s) / 1e9

@@ -65,7 +65,7 @@ def bench_model(
         timings = [uvloop.run(measure(send, workload, llm.spec.vocab_size, seed)) for workload, seed in runs]
     if not ceilings and not others:
         ceilings = worker.measure_ceilings()  # only now is the device's memory free
-    spec = apply_options(llm.spec, split_options(options, Layout)[1])
+    spec = apply_options(llm.spec, split_options(options, Layout)[1]).held_on(worker.device)
     roofline = Roofline(spec, worker.dtype, ceilings) if ceilings else None
     return worker, [summarize(*run, timed, roofline) for run, timed in zip(runs, timings, strict=True)]
 
@@ -94,6 +94,7 @@ async def bench_server(
             info = await server.fetch("/server_info", _ServerInfo)
             spec = apply_options(info.spec, info.options)
             workers = (await server.fetch("/cluster_info", _ClusterInfo)).workers
+            spec = spec.held_on(workers[0].device) if workers else spec
         if ceilings and not spec:
             raise EkidenError("this server does not describe its model; to get the limit, give MODEL beside --url")
         vocab_size = spec.vocab_size if spec else SAFE_VOCAB_SIZE

@@ -19,7 +19,7 @@ def quantize(weight: Tensor, scheme: Quantization) -> tuple[Tensor, Tensor]:
     padding = -inputs % BLOCK if blocks > 1 else 0
 
     def in_blocks(rows: Tensor) -> Tensor:
-        return (functional.pad(rows, (0, padding)) if padding else rows).unflatten(1, (blocks, -1))
+        return (functional.pad(rows, (0, padding)) if padding else rows).view(len(rows), blocks, -1)
 
     slabs = weight.flatten(0, -2).split(slab)
     peaks = torch.cat([in_blocks(rows).abs().amax(-1) for rows in slabs]).float().view(-1, outputs, blocks)
