@@ -78,7 +78,7 @@ def describe(launch, stats, **fields):
 class Script:
     def __init__(self, launch, tcp_port):
         self.launch, self.tcp_port = launch, tcp_port
-        self.stats = Stats()
+        self.stats = Stats(reloaded_tokens=3, drafted_tokens=2, accepted_tokens=1, pool_shares={"512": 0.6})
         self.fronts = {}  # by address: whether it follows the cache
         self.running = {}  # (front, id): (submit, tokens sent)
         self.held = set()

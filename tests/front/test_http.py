@@ -7,7 +7,18 @@ import openai
 import pytest
 
 from ekiden import SamplingParams
-from tests.front.helpers import BOS, END, TEXT, USES_COMPLETIONS, VOCAB_SIZE, eventually, submits
+from tests.front.helpers import (
+    BOS,
+    CONFIG_EOS,
+    END,
+    EOS,
+    TEXT,
+    TOKENIZER_EOS,
+    USES_COMPLETIONS,
+    VOCAB_SIZE,
+    eventually,
+    submits,
+)
 
 pytestmark = USES_COMPLETIONS
 
@@ -91,6 +102,12 @@ def test_usage_comes_once_last_and_only_when_asked_for(client, create):
     assert (last.choices, last.usage, last.timings["prefill_ms"]) == ([], create(client, n=2).usage, 2.0)
 
 
+@pytest.mark.parametrize("eos", [EOS, END, CONFIG_EOS, TOKENIZER_EOS])
+def test_every_eos_id_stops(client, eos):
+    [choice] = complete(client, prompt=[9, eos, 9], extra_body=IDS).choices
+    assert (choice.token_ids, choice.finish_reason) == ([9, eos], "stop")
+
+
 def test_message_shapes(client, server):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     said = chat(client).choices[0].message.model_dump()
@@ -137,6 +154,7 @@ def test_prompt_logprobs(client):
 
 def test_our_own_fields_reach_the_worker(client, shared_model):
     ours = {"priority": 1, "cache_salt": "pepper", "top_k": 3, "top_p": None, "user": "me", "tools": []}
+    ours |= {"echo": False, "add_special_tokens": False, "length_penalty": 1.0, "top_p_min": 0.0}  # TensorRT-LLM's, off
     chat(client, max_completion_tokens=2, logit_bias={"9": -5}, extra_body=ours)
     submit = submits(shared_model)[-1]
     assert (submit.priority, submit.cache_salt) == (1, "pepper")
@@ -163,6 +181,7 @@ def test_our_own_fields_reach_the_worker(client, shared_model):
         (chat, "messages", [{"role": "wizard", "content": "hi"}]),
         (chat, "messages", []),
         (chat, "top_logprobs", 2),
+        (chat, "truncate_prompt_tokens", 2),
         (chat, "chat_template", "{{ 1 }}"),
         (chat, "chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
     ],
@@ -256,4 +275,9 @@ def test_the_routes_that_describe_the_server(client, server):
     for path in ("/metrics", "/prometheus/metrics"):
         metrics = server.fetch(path)[1]
         assert f'ekiden_generated_tokens_total{{worker="{worker["id"]}"}} {worker["generated_tokens"]}.0' in metrics
+        for counter in ("drafted", "accepted", "reloaded"):
+            assert (
+                f'ekiden_{counter}_tokens_total{{worker="{worker["id"]}"}} {worker[f"{counter}_tokens"]}.0' in metrics
+            )
+        assert f'ekiden_pool_share{{window="512",worker="{worker["id"]}"}} {worker["pool_shares"]["512"]}' in metrics
         assert 'ekiden_http_responses_total{route="/health",status="200"}' in metrics

@@ -128,6 +128,11 @@ PARTS = [
     [
         ({"type": "json_object"}, ['{"a": [1]}', '{\n  "a": 1\n}'], ["[]", '{"a":   1}', "{\n\n}", "{} "]),
         (schema(TREE), ['{"kids": [{"kids": []}]}'], ['{"kids": [{}]}']),
+        (
+            schema({"type": "integer", "minimum": 2**53 + 1, "maximum": 2**63 - 1}),
+            [f"{2**60}"],
+            [f"{2**53}", f"{2**63}"],
+        ),
         ({"type": "json", "schema": {"enum": ["駅"]}}, ['"駅"'], ['"a"']),
         ({"type": "regex", "regex": r"^\d+/x$"}, ["12/x"], ["12", "١/x"]),  # noqa: RUF001
         ({"type": "ebnf", "ebnf": 'root ::= "(" root* ")"'}, ["(()())"], ["(()"]),
@@ -178,6 +183,8 @@ def chain(length):
         (schema({"type": "object", "minProperties": 2}), "minProperties"),
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
         (schema({"$ref": "#/$defs/none"}), "does not exist"),
+        (schema({"enum": [2**53 + 1]}), "enum"),
+        (schema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "may overlap"),
         (schema({"$ref": "#"}), "cycle"),
         (schema({**TREE, "properties": {"kids": {"type": "array", "minItems": 1, "items": {"$ref": "#"}}}}), "cycle"),
         (schema(chain(3000)), "too complex"),

@@ -51,7 +51,7 @@ def encode_chat(model: Model, conversation: Conversation) -> Prompt:
     model.need_tokenizer("messages")
     assert model.dialect
     text, form = model.dialect.write(conversation)
-    return encode_prompt(model, text, add_special_tokens=False)._replace(form=form)  # the template has written them
+    return encode_prompt(model, text, conversation.add_special_tokens)._replace(form=form)
 
 
 def draft_grammar(model: Model, prompt: Prompt, params: SamplingParams, param: str = "guided_decoding") -> Draft | None:

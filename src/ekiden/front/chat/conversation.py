@@ -32,6 +32,7 @@ class Message(Struct):
     content: str | list[_Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None  # another name for it
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
     function_call: Any = None
@@ -65,6 +66,7 @@ class Conversation(Struct, kw_only=True, forbid_unknown_fields=True):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
     continue_final_message: bool = False
+    add_special_tokens: bool = False  # the template writes them
     chat_template_kwargs: dict[str, Any] | None = None
 
     def callable_functions(self) -> dict[str, Function]:

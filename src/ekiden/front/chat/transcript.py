@@ -71,7 +71,7 @@ def _plain(message: Message) -> Plain:
         "role": message.role,
         "content": message.text(),
         "name": message.name,
-        "reasoning_content": message.reasoning_content,
+        "reasoning_content": message.reasoning_content or message.reasoning,
     }
     return {key: value for key, value in plain.items() if value is not None}
 

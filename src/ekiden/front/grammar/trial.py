@@ -4,6 +4,7 @@ It runs without `site`, so it imports nothing of Ekiden's. Its argument is the f
 """
 
 import json
+import math
 import resource
 import sys
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ TOO_COMPLEX = (
 # Enough for indented JSON. Without a bound, a weak model writes whitespace until it runs out of tokens.
 WHITESPACE = r"\x20|\n[\x20\t]{0,24}"
 _LINE_CHARS = 160
+_BOUNDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 
@@ -42,7 +44,8 @@ def compile_draft(main: str, parts: list[tuple[str, str, Any]]) -> str:
     limits, bytewise = LLParserLimits(verbose_errors=False), LLTokenizer("byte", slices=[])
     failed, remarks = LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
     if failed:
-        raise ValueError(remarks[0])
+        overlap = "'oneOf' cannot be enforced where its options may overlap; use 'anyOf'"
+        raise ValueError(overlap if "coerce_one_of" in remarks[0] else remarks[0])
     for part in grammars[1:]:
         matcher = LLMatcher(bytewise, json.dumps({"grammars": [part]}), log_level=0, limits=limits)
         if not matcher.is_error():  # else it names tokens, which only a worker knows
@@ -61,9 +64,7 @@ def _strict_schema(schema: Any) -> dict[str, Any]:
     for node in _subschemas(schema):
         if isinstance(reference := node.get("$ref"), str):
             references.add(reference)
-        least, required = node.get("minProperties"), node.get("required")
-        if isinstance(least, int | float) and least > 1 + (len(required) if isinstance(required, list) else 0):
-            raise ValueError("'minProperties' cannot be enforced, because a model may repeat a key")
+        _tighten(node)
     for reference in references:
         if not reference.startswith("#"):
             raise ValueError(f"'$ref' must point into the schema itself, not to {reference!r}")
@@ -75,6 +76,25 @@ def _strict_schema(schema: Any) -> dict[str, Any]:
         raise ValueError("its '$ref's form a cycle that no finite value can leave")
     # A schema's own options could make the compiler lenient.
     return {**schema, "x-guidance": {"whitespace_pattern": WHITESPACE}}
+
+
+def _tighten(node: dict[str, Any]) -> None:
+    least, required = node.get("minProperties"), node.get("required")
+    if isinstance(least, int | float) and least > 1 + (len(required) if isinstance(required, list) else 0):
+        raise ValueError("'minProperties' cannot be enforced, because a model may repeat a key")
+    # llguidance holds numbers as doubles.
+    for keyword in ("const", "enum"):
+        if _holds_inexact_integer(node.get(keyword)):
+            raise ValueError(f"{keyword!r} cannot be enforced for integers beyond 2**53")
+    for keyword, inward in _BOUNDS.items():
+        if isinstance(bound := node.get(keyword), int) and _holds_inexact_integer(bound):
+            node[keyword] = math.nextafter(math.nextafter(bound, inward), inward)
+
+
+def _holds_inexact_integer(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_inexact_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > 2**53
 
 
 def _subschemas(node: Any) -> Iterator[dict[str, Any]]:

@@ -26,19 +26,31 @@ COMPLETION_MAX_TOKENS = 16  # OpenAI's default; a chat has none
 MAX_NESTING = 64
 
 # Bookkeeping for hosted services, which changes no reply.
-_HARMLESS = frozenset({"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"})
+_HARMLESS = frozenset(
+    {"metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"}
+)
 
 # The feature that a field asks for, and the values that leave it off.
 _LACKING: dict[str, tuple[str, tuple[object, ...]]] = {
     "audio": ("audio output", ()),
     "best_of": ("choosing the best of several outputs", (1,)),
     "chat_template": ("a template supplied by the request", ()),
+    "detokenize": ("a reply without text", (True,)),
+    "documents": ("documents beside the messages", ([],)),
+    "early_stopping": ("beam search", (False,)),
     "function_call": ("the deprecated form of 'tool_choice'", ("none", "auto")),
     "functions": ("the deprecated form of 'tools'", ([],)),
+    "length_penalty": ("beam search", (1,)),
     "lora_request": ("LoRA", ()),
     "modalities": ("output other than text", (["text"],)),
     "prediction": ("predicted outputs", ()),
+    "prompt_ignore_length": ("penalties that skip part of the prompt", (0,)),
+    "return_context_logits": ("raw logits", (False,)),
+    "spaces_between_special_tokens": ("control of spaces around special tokens", (True, False)),
     "suffix": ("filling in the middle", ("",)),
+    "thinking_token_budget": ("a budget for reasoning", ()),
+    "top_p_min": ("a decaying top_p", (0,)),
+    "truncate_prompt_tokens": ("cutting prompts", ()),
     "use_beam_search": ("beam search", (False,)),
     "web_search_options": ("web search", ()),
 }
@@ -82,6 +94,7 @@ class _ChatFields(Struct):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     max_completion_tokens: Count | None = None
+    echo: bool = False
 
 
 class _ResponseFormat(Struct):
@@ -136,6 +149,8 @@ class Body:
     def take_chat(self, defaults: dict[str, Any]) -> tuple[Conversation, SamplingParams]:
         fields = self.take(_ChatFields)
         values = {**defaults, **self._pop_sampling()}
+        if fields.echo:
+            raise lacking("echo", "repeating a message in a chat")
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("'top_logprobs' needs 'logprobs' to be true", "top_logprobs")
         if fields.logprobs:
