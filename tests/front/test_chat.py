@@ -114,6 +114,7 @@ def test_a_reply_reads_the_same_streamed_or_whole_wherever_it_is_cut(load, famil
         whole = read(begin(model), tokens[:end])
         assert read(begin(model, streaming=True), tokens[:end]) == whole
         assert (whole[-1] == "length") == (end < len(tokens))
+        assert answer.startswith(whole[1]) or not whole[2]  # no syntax of a call is left over as text
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -100,7 +100,7 @@ class Choice(Request):
             self.stop_reason = self.tokens[-1]
         if ending:
             if self._reader:
-                self._reader.feed("", last=True)
+                self._reader.end(cut=ending != "stop" or self._found_end)
             self.finish_reason = self._judge_stop() if ending == "stop" else ending
             self.decode_ms = (time.monotonic() - self.started_sec) * 1000 if self.started_sec else 0.0
         if ending or self._streaming:

@@ -93,7 +93,7 @@ def make_choices(
 def constrain(choices: Sequence[Choice]) -> None:
     """Give the choices of one request their grammar. It blocks unless their draft `is_screened`."""
     if draft := choices[0].draft:
-        grammar = screen(draft)
+        grammar = screen(draft, choices[0].submit.cache_salt)
         for choice in choices:
             choice.submit.sampling = structs.replace(choice.submit.sampling, grammar=grammar)
 

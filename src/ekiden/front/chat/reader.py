@@ -53,9 +53,16 @@ class Reader:
         """Whether generation can stop."""
         return self._form.ends_at_first_call and self.calls.count > 0 and not self.calls.unfinished
 
-    def feed(self, piece: str, last: bool = False) -> None:
-        self._cursor.feed(piece, last)
+    def feed(self, piece: str) -> None:
+        self._cursor.feed(piece, last=False)
         next(self._reading, None)
+
+    def end(self, cut: bool) -> None:
+        """What is still undecided becomes text, unless it is the syntax of a call that was `cut` short."""
+        opened = self._cursor.tape is not None and not self._form.syntax.bare
+        if not (cut and (opened or self.calls.count or self._form.must_call)):
+            self._cursor.feed("", last=True)
+            next(self._reading, None)
 
     def _read(self) -> Waiting[None]:
         form, cursor = self._form, self._cursor

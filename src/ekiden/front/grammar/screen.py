@@ -18,20 +18,22 @@ from ekiden.front.grammar.builder import Draft
 _REMEMBERED = 256
 _TIMEOUT_SEC = 60  # the trial limits its own processor time; this is for a machine that gives it none
 
-_verdicts: OrderedDict[bytes, tuple[bool, str]] = OrderedDict()  # by source, oldest first
+# By source and cache salt, so that timing tells no tenant of another's grammars. Oldest first.
+_verdicts: OrderedDict[tuple[bytes, str], tuple[bool, str]] = OrderedDict()
 _lock = threading.Lock()
 
 
-def is_screened(draft: Draft) -> bool:
+def is_screened(draft: Draft, cache_salt: str) -> bool:
     """Whether `screen` will answer at once."""
-    return _recall(draft.source) is not None
+    return _recall((draft.source, cache_salt)) is not None
 
 
-def screen(draft: Draft) -> str:
+def screen(draft: Draft, cache_salt: str) -> str:
     """The grammar for `Sampling`. It blocks for a new draft."""
-    passed, text = verdict = _recall(draft.source) or _try(draft.source)
+    key = draft.source, cache_salt
+    passed, text = verdict = _recall(key) or _try(draft.source)
     with _lock:
-        _verdicts[draft.source] = verdict
+        _verdicts[key] = verdict
         if len(_verdicts) > _REMEMBERED:
             _verdicts.popitem(last=False)
     if not passed:
@@ -39,11 +41,11 @@ def screen(draft: Draft) -> str:
     return text
 
 
-def _recall(source: bytes) -> tuple[bool, str] | None:
+def _recall(key: tuple[bytes, str]) -> tuple[bool, str] | None:
     with _lock:
-        if source in _verdicts:
-            _verdicts.move_to_end(source)
-        return _verdicts.get(source)
+        if key in _verdicts:
+            _verdicts.move_to_end(key)
+        return _verdicts.get(key)
 
 
 def _try(source: bytes) -> tuple[bool, str]:

@@ -109,7 +109,7 @@ class Routes:
                 self._metrics.observe(reply.choices, received_sec)
 
     async def _constrain(self, choices: list[Choice]) -> None:
-        if (draft := choices[0].draft) and not is_screened(draft):
+        if (draft := choices[0].draft) and not is_screened(draft, choices[0].submit.cache_salt):
             await asyncio.get_running_loop().run_in_executor(self._screening, constrain, choices)
         else:
             constrain(choices)
