@@ -34,7 +34,7 @@ class Request(NamedTuple):
 
     @property
     def schema(self) -> dict[str, Any] | None:
-        return self.body["response_format"]["json_schema"]["schema"] if self.kind == "structured" else None
+        return self.body["response_format"]["json_schema"]["schema"] if "response_format" in self.body else None
 
     def __str__(self) -> str:
         return f"request {self.number} ({self.kind}, {'streamed' if self.body['stream'] else 'whole'}, {self.path})"
@@ -99,7 +99,8 @@ class Mix:
         return {"prompt": prompt} | (_sampling(random) if random.random() < 0.5 else {})
 
     def _cancelled(self, random: Random) -> Body:
-        like = random.choice([Mix._sampled, Mix._long_prompt, Mix._shared_prefix])
+        first = Mix._structured if self._limits.has_tokenizer and random.random() < 0.5 else Mix._sampled
+        like = random.choice([first, Mix._long_prompt, Mix._shared_prefix])
         return like(self, random) | {"max_tokens": self._max_output}
 
     def _tokens(self, random: Random, least: int, most: int) -> list[int]:

@@ -60,7 +60,8 @@ class Grammar:
             masks[row:] = masks[row - 1]
 
     def _start_over(self) -> None:
-        self._matcher, self._renewals, self._consumed = self._compiled.copy(), self._compiled.renewals, 0
+        self._matcher, self._renewals = self._compiled.copy(), self._compiled.renewals
+        self._consumed: int = 0
 
     def _recover(self, masks: Ints) -> None:
         """Another request may have spoilt the lexer. The fault is this one's only if it recurs on an unused one."""
@@ -104,9 +105,10 @@ class Guided(Sampling, frozen=True, kw_only=True):
 
 def guide(request: Submit, compiled: Compiled) -> Submit:
     state, sampling = Grammar(compiled, request), request.sampling
+    stops = tuple({*sampling.stop_token_ids, *state.last_resorts})
     # The grammar takes over `min_tokens`, as only it knows when nothing but a stop token is left.
-    changes = {"min_tokens": 0, "stop_token_ids": tuple({*sampling.stop_token_ids, *state.last_resorts})}
-    return structs.replace(request, sampling=Guided(**structs.asdict(sampling) | changes, state=state))
+    sampling = structs.replace(sampling, min_tokens=0, stop_token_ids=stops)
+    return structs.replace(request, sampling=Guided(**structs.asdict(sampling), state=state))
 
 
 def next_masks(grammars: Collection[tuple[Grammar, Sequence[int]]]) -> Ints:
