@@ -41,8 +41,8 @@ class Attention:
         def forward():
             self.ops.embed(head, hidden)
             for index, place in enumerate(layout.places):
-                # The second layer's keys saturate.
-                layer = CachedLayer(*place, key_scale=0.005 if index == 1 else 0.3, value_scale=0.07 + index)
+                # Every second layer's keys saturate, and it hides position 0.
+                layer = CachedLayer(*place, 0.005 if index % 2 else 0.3, 0.07 + index, first_key=index % 2)
                 self.ops.rope_write(self._qkvs[index], rotations, None, layer)
                 self.ops.attention(self._qkvs[index], layer, self._outs[index])
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.dense_ops import HALF, MARKS, error, random
 from tests.kernels.paged_ops import Attention, paged_setup
-from tests.support.backends import HAS_GPU
+from tests.support.backends import HAS_GPU, needs_gpu
 
 pytestmark = MARKS
 
@@ -16,6 +16,8 @@ FULL = [
     (8, 4, 256, (1024, None), 16, True),
     (32, 8, 128, (None, 1000), 64, True),
     (14, 2, 80, (1, 65, 700), 32, False),
+    (6, 2, 16, (None,), 128, True),
+    (5, 1, 176, (300,), 64, True),
 ]
 
 
@@ -42,10 +44,11 @@ def test_near_the_reference_and_the_same_bits_in_any_steps(shape):
         assert all(map(torch.equal, ops.run(sequences, steps), plain))
 
 
-@pytest.mark.parametrize("fp8_cache", [False, True] if HAS_GPU else [False])
-def test_a_prefix_inside_the_windows_is_shared_and_changes_no_bit(fp8_cache):
-    prefix, window, own = (3072, 2000, range(1, 400, 9)) if HAS_GPU else (384, 330, (1, 20, 70))
-    setup = paged_setup(HALF, 8 if HAS_GPU else 4, 1, 64 if HAS_GPU else 16, (window,), 64, 4096, 64, 4096, fp8_cache)
+@needs_gpu
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_gpu_a_prefix_inside_the_windows_is_shared_and_changes_no_bit(fp8_cache):
+    prefix, window, own = 3072, 2000, range(1, 400, 9)
+    setup = paged_setup(HALF, 8, 1, 64, (window,), 64, 4096, 64, 4096, fp8_cache)
     trunk = random(prefix, setup.spec.qkv_size, seed=0, dtype=HALF)
     sequences = [torch.cat([trunk, random(rows + 2, trunk.shape[1], seed=rows, dtype=HALF)]) for rows in own]
     prompts = [{0: prefix}, *({slot: rows} for slot, rows in enumerate(own))]

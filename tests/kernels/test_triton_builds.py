@@ -9,15 +9,26 @@ from tests.support.backends import CUDA, needs_gpu
 from tests.support.driver import drive, random_tokens, request
 
 
+def compiled_for(*arguments):
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), *map(str, arguments)]
+    done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return set(done.stdout.split())
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Triton")
 @pytest.mark.parametrize(("capability", "dtype"), [(90, "bfloat16"), (89, "float16"), (80, "float32")])
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability, dtype):
-    command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability), dtype]
-    done = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
     own = {"preloading"} if capability == 90 else {"streaming"}
-    assert own | {"attend", "choose"} <= set(done.stdout.split())
+    assert own | {"attend", "choose"} <= compiled_for(capability, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Triton")
+@pytest.mark.parametrize("capability", [90, 89])
+def test_experts_windows_and_the_fp8_cache_compile_and_fit_in_shared_memory(capability):
+    assert {"attend", "grouped"} <= compiled_for(capability, "bfloat16", "mixture")
 
 
 @needs_gpu

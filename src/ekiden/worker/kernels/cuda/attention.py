@@ -4,14 +4,16 @@ import triton
 import triton.language as tl
 
 from ekiden.worker.kernels.cuda import attention_steps as steps
-from ekiden.worker.kernels.cuda.attention_steps import JOIN_WORDS, KEY_TILE, NO_PEAK, PART_EXTRA
+from ekiden.worker.kernels.cuda import attention_strands as strands
+from ekiden.worker.kernels.cuda.attention_steps import JOIN_WORDS, KEY_TILE, NO_PEAK, PART_EXTRA, PIECE_WORDS
 from ekiden.worker.kernels.cuda.launch import await_previous, release_next
 
 
 @triton.jit
-def _empty(LINES: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    peak = tl.full((LINES,), NO_PEAK, tl.float32)
-    return peak, tl.zeros((LINES, 16), tl.float32), tl.zeros((LINES, COLUMNS), tl.float32)
+def _touch(heads: tl.tensor, DIM: tl.constexpr, PADDED_DIM: tl.constexpr) -> None:
+    """Draw the heads at these addresses into L2."""
+    at = heads[:, None] + tl.minimum(32 * tl.arange(0, (PADDED_DIM + 31) // 32), DIM - 1)[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], tl.int32, False, 1)
 
 
 @triton.jit
@@ -22,10 +24,26 @@ def _prefetch(
     """Draw a piece's first keys and values into L2 while the kernel before runs."""
     key = tl.minimum(first + tl.arange(0, 2 * KEY_TILE), end - 1)
     rows = head_pages + tl.load(table + key // PAGE).to(tl.int64) * PAGE_STRIDE + key % PAGE * DIM
-    sectors = rows[:, None] + tl.minimum(32 * tl.arange(0, (PADDED_DIM + 31) // 32), DIM - 1)[None, :]
     for half in tl.static_range(2):
-        at = sectors + half * VALUES
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], tl.int32, False, 1)
+        _touch(rows + half * VALUES, DIM, PADDED_DIM)
+
+
+@triton.jit
+def _prefetch_queries(
+    qkv: tl.tensor, members: tl.tensor, pieces: tl.tensor, index: tl.tensor, line: tl.tensor, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    piece = pieces + index // KV_HEADS * PIECE_WORDS
+    row, head, _, live = steps.open_lines(members, piece, index % KV_HEADS, line, HEADS // KV_HEADS)
+    _touch(qkv + (tl.where(live, row, 0) * (HEADS + 2 * KV_HEADS) + head) * DIM, DIM, PADDED_DIM)
+
+
+@triton.jit
+def _deal(turn: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The longest pieces come first, so every second round is dealt backwards."""
+    first = turn - tl.program_id(0)
+    backwards = tl.minimum(first + tl.num_programs(0), count) - 1 - tl.program_id(0)
+    return tl.where(turn // tl.num_programs(0) % 2 == 1, backwards, turn)
 
 
 @triton.jit
@@ -33,33 +51,39 @@ def attend(
     span: tl.tensor, work: tl.tensor, segment_ends: tl.tensor, page_table: tl.tensor, layer_pages: tl.tensor,
     qkv: tl.tensor, out: tl.tensor, parts: tl.tensor, score_scale: tl.tensor, value_scale: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOWED: tl.constexpr, LINES: tl.constexpr,
-    COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOWED: tl.constexpr, FIRST_KEY: tl.constexpr,
+    LINES: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program yields `COLUMNS` columns of its lines. The grid's second axis counts through the rest of the head."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     VALUES: tl.constexpr = KV_HEADS * PAGE * DIM  # from a key to its value
-    # Every FP8 number is a float16, and one instruction widens two.
-    OPERAND: tl.constexpr = tl.float16 if layer_pages.dtype.element_ty.is_fp8() else qkv.dtype.element_ty
+    FP8: tl.constexpr = layer_pages.dtype.element_ty.is_fp8()
+    WARP_GROUPS: tl.constexpr = EARLY and LINES >= 64  # multiply, and read their operands from shared memory
     release_next(EARLY)
     line, in_tile, column = tl.arange(0, LINES), tl.arange(0, KEY_TILE), tl.arange(0, PADDED_DIM)[None, :]
-    own_column = column if COLUMNS == PADDED_DIM else tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    in_head, own_in_head = (column < DIM) | (DIM == PADDED_DIM), (own_column < DIM) | (DIM == PADDED_DIM)
+    in_head = (column < DIM) | (DIM == PADDED_DIM)
+    first_column = 0 if COLUMNS == PADDED_DIM else tl.program_id(1) * COLUMNS
     pieces, count, members = work + tl.load(span), tl.load(span + 1) * KV_HEADS, work + tl.load(span + 2)
-    for index in range(tl.program_id(0), count, tl.num_programs(0)):
+    for turn in range(tl.program_id(0), count, tl.num_programs(0)):
+        index = _deal(turn, count)
         piece, kv_head, first_position, first_tile, end_tile, end = steps.open_piece(pieces, index, KV_HEADS)
         row, head, part, live = steps.open_lines(members, piece, kv_head, line, GROUP)
         oldest = tl.load(piece + 7)
         table, head_pages = page_table + tl.load(piece + 3) * TABLE_WIDTH, layer_pages + kv_head * PAGE * DIM
         page, segment_end = steps.find_page(table, first_tile, in_tile, end, PAGE), tl.load(segment_ends + first_tile)
-        if EARLY and index == tl.program_id(0):
+        if EARLY and turn == tl.program_id(0):
             first = tl.maximum(first_tile * KEY_TILE, oldest)
             _prefetch(head_pages, table, first, end, VALUES, DIM, PADDED_DIM, PAGE, PAGE_STRIDE)
             tl.extra.cuda.gdc_wait()
         query_at = qkv + ((row * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + column
-        queries = tl.load(query_at, live[:, None] & in_head, 0.0).to(OPERAND)
-        ones = tl.full((KEY_TILE, 16), 1.0, OPERAND)
-        peak, totals, mixed = _empty(LINES, COLUMNS)
+        queries = strands.of_queries(tl.load(query_at, live[:, None] & in_head, 0.0), FP8, WARP_GROUPS)
+        if WARP_GROUPS:
+            # Such a program has its processor to itself, so nothing else would hide the wait for its next queries.
+            later = tl.minimum(_deal(turn + tl.num_programs(0), count), count - 1)
+            _prefetch_queries(qkv, members, pieces, later, line, HEADS, KV_HEADS, DIM, PADDED_DIM)
+        ones = tl.full((KEY_TILE, 16), 1.0, queries[0].dtype)
+        peak, totals = tl.full((LINES,), NO_PEAK, tl.float32), tl.zeros((LINES, 16), tl.float32)
+        mixed = strands.zeros(LINES, COLUMNS, FP8 and not WARP_GROUPS)
         merged = peak, tl.zeros((LINES,), tl.float32), mixed
         for tile in range(first_tile, end_tile):
             key = tile * KEY_TILE + in_tile
@@ -67,22 +91,27 @@ def attend(
             # Carried from tile to tile, or Triton would spend half of its stages on this load.
             page = steps.find_page(table, tile + 1, in_tile, end, PAGE)
             readable = ((key < end) & (key >= oldest) if WINDOWED else key < end)[:, None]
-            keys = tl.load(key_at + column, readable & in_head, 0.0).to(OPERAND)
-            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-            values = tl.load(key_at + own_column + VALUES, readable & own_in_head, 0.0).to(OPERAND)
+            scores = strands.score(queries, strands.load(key_at, readable, 0, PADDED_DIM, DIM, FP8))
+            values = strands.load(key_at + VALUES, readable, first_column, COLUMNS, DIM, len(mixed) > 1)
             if tile >= first_position // KEY_TILE:
                 scores = tl.where(key[None, :] <= (first_position + line // GROUP)[:, None], scores, -float("inf"))
             if WINDOWED and tile * KEY_TILE < oldest + LINES // GROUP:
                 scores = tl.where(key[None, :] >= (oldest + line // GROUP)[:, None], scores, -float("inf"))
+            if FIRST_KEY and tile == 0:
+                # A line at a hidden position sees that alone.
+                lowest = tl.minimum(first_position + line // GROUP, FIRST_KEY)
+                scores = tl.where(key[None, :] >= lowest[:, None], scores, -float("inf"))
             peak, keep, weights = steps.weigh(peak, scores, score_scale)
-            totals = tl.dot(weights.to(OPERAND), ones, totals * keep[:, None], input_precision="ieee")
-            mixed = tl.dot(weights.to(OPERAND), values, mixed * keep[:, None], input_precision="ieee")
+            totals = tl.dot(weights.to(ones.dtype), ones, totals * keep[:, None], input_precision="ieee")
+            mixed = strands.mix(weights.to(ones.dtype), values, mixed, keep, WARP_GROUPS)
             if tile + 1 == tl.minimum(segment_end, end_tile):
                 segment_end = tl.load(segment_ends + tile + 1)
-                merged = steps.merge(*merged, peak, tl.max(totals, 1), mixed)
-                peak, totals, mixed = _empty(LINES, COLUMNS)
-        lines = row, head, part, live
-        steps.close_piece(piece, lines, own_column, *merged, out, parts, value_scale, HEADS, DIM, PADDED_DIM)
+                merged = strands.merge(*merged, peak, tl.max(totals, 1), mixed)
+                peak = tl.full((LINES,), NO_PEAK, tl.float32)
+        steps.close_piece(
+            piece, (row, head, part, live), first_column + tl.arange(0, COLUMNS)[None, :], merged[0], merged[1],
+            strands.weave(merged[2]), out, parts, value_scale, HEADS, DIM, PADDED_DIM,
+        )  # fmt: skip
     await_previous(EARLY, False)
 
 
@@ -100,8 +129,8 @@ def join(
         words = joins + index * JOIN_WORDS
         row, first_part, end_part = tl.load(words).to(tl.int64), tl.load(words + 1), tl.load(words + 2)
         await_previous(EARLY, True)
-        peak, _, mixed = _empty(LINES, PADDED_DIM)
-        total = tl.zeros((LINES,), tl.float32)
+        peak, total = tl.full((LINES,), NO_PEAK, tl.float32), tl.zeros((LINES,), tl.float32)
+        mixed = tl.zeros((LINES, PADDED_DIM), tl.float32)
         for first in range(first_part, end_part, AT_ONCE):
             for step in tl.static_range(AT_ONCE):
                 there = live & (first + step < end_part)

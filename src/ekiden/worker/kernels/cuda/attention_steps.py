@@ -59,7 +59,8 @@ def weigh(peak: tl.tensor, scores: tl.tensor, scale: tl.tensor) -> tuple[tl.tens
     Callers total the weights in the matrix unit: the order of `tl.sum` would depend on the tile's shape.
     """
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    return new_peak, tl.exp2(peak - new_peak), tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
+    keep = tl.where(peak == NO_PEAK, 0.0, tl.exp2(peak - new_peak))  # so a segment starts with just a new peak
+    return new_peak, keep, tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
 
 
 @triton.jit

@@ -14,9 +14,10 @@ from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.cuda.head import Head
 from ekiden.worker.kernels.cuda.launch import Launch, load_together
 from ekiden.worker.kernels.cuda.matmul import Linear
+from ekiden.worker.kernels.cuda.mixture import Mixture
 from ekiden.worker.kernels.cuda.paged import PagedOps
 from ekiden.worker.kernels.cuda.step import Needs, StepInputs, bucket_sizes
-from ekiden.worker.kernels.ops import Batch, Cache, Ints, Scores, Setup
+from ekiden.worker.kernels.ops import Batch, Cache, Ints, Scales, Scores, Setup
 
 # A kernel with no work costs a microsecond or two. Small steps are captured without those as well.
 MOST_ROWS_WITH_VARIANTS = 128
@@ -31,13 +32,21 @@ class CudaBackend(PagedOps):
             raise StartupError("the cuda kernels need a GPU, or TRITON_INTERPRET=1")
         if self.asynchronous and torch.cuda.get_device_capability(setup.device) < (8, 0):
             raise StartupError("the cuda kernels need compute capability 8.0 or later; try kernels: reference")
-        if self.asynchronous and setup.fp8_cache and torch.cuda.get_device_capability(setup.device) < (8, 9):
-            raise StartupError("an FP8 KV cache needs compute capability 8.9 or later")
         super().__init__(setup)
         self._sizes = bucket_sizes(setup.max_rows)
         self._inputs = [StepInputs(setup, list(self.cutters.values()), size) for size in self._sizes]
+        self._mixture = setup.spec.experts and Mixture(setup, setup.spec.experts, self._gpu)
         # Only a row of the step can have logits.
         self._head = Head(setup, self._gpu, min(self.max_logit_rows, setup.max_rows))
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, scales: Scales | None = None
+    ) -> Linear:
+        matrix = super().pack(weight, bias, gated, scales)
+        if self._mixture and weight.ndim == 3 and matrix.scales:
+            # Now, before the cache takes what memory is left.
+            (self._room if gated else self._mixture.room)(matrix.weight, matrix.scales)
+        return matrix
 
     def record(self, forward: Callable[[], None], cache: Cache, head: Linear) -> None:
         self._cache, self._head_matrix = cache, head
@@ -54,6 +63,12 @@ class CudaBackend(PagedOps):
     def replay(self, batch: Batch) -> None:
         bucket = bisect_left(self._sizes, len(batch.tokens))
         self._replays[bucket][self._inputs[bucket].fill(batch)]()
+
+    def experts(self, x: Tensor, router: Linear, gate_up: Linear, down: Linear, out: Tensor) -> None:
+        assert self._mixture
+        inputs = self._rounded(x, gate_up.weight, gate_up.scales) if gate_up.scales else x
+        launches = self._mixture.launches(self._step, x, inputs, router, gate_up, down, out)
+        self._launches += [(Needs.NARROW, launch) for launch in launches]
 
     def logits(self, hidden: Tensor, rows: Ints) -> Tensor:
         return self._head.logits(hidden, rows, self._head_matrix)

@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.cuda import attention, rotary
 from ekiden.worker.kernels.cuda.attention_steps import PART_EXTRA
 from ekiden.worker.kernels.cuda.attention_tiles import attention_tiles
@@ -24,8 +25,12 @@ JOINED_HEADS = 4
 class PagedOps(DenseOps):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        if setup.fp8_cache and not self._gpu.fp8:
+            raise StartupError("an FP8 KV cache needs compute capability 8.9 or later")
         spec = setup.spec
-        self._padded_dim, group = triton.next_power_of_2(spec.head_dim), spec.heads // spec.kv_heads
+        # Each of an FP8 cache's two strands needs the 16 columns of a matrix instruction.
+        self._padded_dim = max(triton.next_power_of_2(spec.head_dim), 32 if setup.fp8_cache else 16)
+        group = spec.heads // spec.kv_heads
         narrow, wide = attention_tiles(self._gpu, group, self._padded_dim, setup.dtype, setup.fp8_cache)
         self._tiles = {Needs.NARROW: narrow, Needs.WIDE: wide}
         parallel = max(self._gpu.processors // spec.kv_heads, 1)
@@ -61,9 +66,8 @@ class PagedOps(DenseOps):
         step, spec, cutter = self._step, self.setup.spec, self.cutters[layer.window]
         spans, sequences = step.spans[layer.window], min(step.size, self.setup.max_sequences)
         if min(step.size, cutter.wide.tokens) > cutter.narrow.tokens:
-            pieces = max(cutter.wide.parallel, 2 * step.size // cutter.wide.tokens)
-            self._attend(Needs.WIDE, pieces, spans.wide, qkv, layer, out)
-        self._attend(Needs.NARROW, max(cutter.narrow.parallel, sequences), spans.narrow, qkv, layer, out)
+            self._attend(Needs.WIDE, 0, spans.wide, qkv, layer, out)
+        self._attend(Needs.NARROW, sequences, spans.narrow, qkv, layer, out)
         # Without a register count to aim for, the assembler would wait for each of the join's loads in turn.
         self._add(
             attention.join, (triton.cdiv(spec.heads, JOINED_HEADS), min(step.size, self._gpu.processors)),
@@ -72,14 +76,15 @@ class PagedOps(DenseOps):
         )  # fmt: skip
 
     def _attend(self, level: Needs, pieces: int, span: Tensor, qkv: Tensor, layer: CachedLayer, out: Tensor) -> None:
-        """Programs loop over their work, so the grid need not cover more than the usual number of `pieces`."""
+        """Programs loop over their work. There are enough to fill the GPU, and at least one for each of `pieces`."""
         spec, tile, (key_scale, value_scale) = self.setup.spec, self._tiles[level], self._scales(layer)
+        slices = triton.cdiv(spec.head_dim, tile.columns)
         self._add(
-            attention.attend, (pieces * spec.kv_heads, triton.cdiv(spec.head_dim, tile.columns)),
+            attention.attend, (max(pieces * spec.kv_heads, tile.side_by_side * self._gpu.processors // slices), slices),
             span, self._step.work, self._segment_ends[layer.window], *self._pages(layer), qkv, out, self._parts,
             math.log2(math.e) * spec.attention_scale * key_scale, value_scale, level=level,
-            WINDOWED=layer.window is not None, LINES=tile.lines, COLUMNS=tile.columns,
-            num_warps=tile.warps, num_stages=tile.stages, **self._dims(), **self._paging(),
+            WINDOWED=layer.window is not None, FIRST_KEY=layer.first_key, LINES=tile.lines, COLUMNS=tile.columns,
+            num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, **self._dims(), **self._paging(),
         )  # fmt: skip
 
     def _pages(self, layer: CachedLayer) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,8 @@ _NOTHING = np.zeros((0, 1), np.int32)
 _MAX_PARTS, _PARTS_PER_SEQUENCE = 16384, 64
 # A history is split only for a share of this many tiles, since every part is written and read again.
 _LEAST_SHARED_TILES = 4
+# A draft is quicker in narrow pieces, which each read the history, if they are two or if that reads few keys again.
+_MOST_KEYS_READ_AGAIN = 4096
 # The lengths of a first part. Each is a segment bound, and they are few, so that sequences agree on one to share.
 _LEAD_TILES = np.array([2, 4, 8, 16, 32])
 
@@ -73,7 +75,8 @@ class Cutter:
         return int(rows * (PIECE_WORDS + JOIN_WORDS).value + self.max_parts * (PIECE_WORDS + MEMBER_WORDS).value)
 
     def cut(self, batch: Batch) -> Work:
-        pieces, members, joins = _whole_histories(batch, self.wide.tokens, self.window), _NOTHING, _NOTHING
+        pieces = _whole_histories(batch, self.narrow.tokens, self.wide.tokens, self.window)
+        members = joins = _NOTHING
         tiles = pieces[:, _END_TILE] - pieces[:, _FIRST_TILE]
         split = self._too_long(pieces, tiles) | self._worth_sharing(pieces, tiles)
         if split.any():
@@ -90,7 +93,7 @@ class Cutter:
         """The histories that would keep the other processors waiting."""
         is_wide = pieces[:, _TOKENS] > self.narrow.tokens
         wide_tiles = int(tiles @ is_wide)
-        wide_limit = max(2 * wide_tiles // self.wide.parallel, self.wide.short)
+        wide_limit = max(3 * wide_tiles // (2 * self.wide.parallel), self.wide.short)
         narrow_limit = max(2 * (int(tiles.sum()) - wide_tiles) // self.narrow.parallel, self.narrow.short)
         return tiles > np.where(is_wide, wide_limit, narrow_limit)
 
@@ -162,13 +165,18 @@ def _ranges(counts: Array) -> Array:
     return joined
 
 
-def _whole_histories(batch: Batch, size: int, window: Window) -> Ints:
-    """A piece for each run of up to `size` tokens of a sequence."""
+def _whole_histories(batch: Batch, narrow: int, wide: int, window: Window) -> Ints:
+    """A piece for each run of a sequence's tokens, of up to `narrow` or up to `wide`."""
     first_rows, counts = batch.starts[:-1], batch.starts[1:] - batch.starts[:-1]
-    if counts.max(initial=0) > size:
-        runs = -(-counts // size)
-        skipped = _ranges(runs) * size
-        first_rows, counts = first_rows.repeat(runs) + skipped, np.minimum(counts.repeat(runs) - skipped, size)
+    if counts.max(initial=0) > narrow:
+        keys = np.minimum(batch.positions[first_rows], window) if window else batch.positions[first_rows]
+        repeats = (counts - 1) // narrow
+        cheap = (counts <= wide) & ((repeats <= 1) | (repeats * keys <= _MOST_KEYS_READ_AGAIN))
+        sizes = np.where(cheap, narrow, wide)
+        runs = -(-counts // sizes)
+        sizes = sizes.repeat(runs)
+        skipped = _ranges(runs) * sizes
+        first_rows, counts = first_rows.repeat(runs) + skipped, np.minimum(counts.repeat(runs) - skipped, sizes)
     pieces = np.zeros((len(counts), PIECE_WORDS.value), np.int32)
     positions = batch.positions[first_rows]
     pieces[:, _ROW], pieces[:, _TOKENS], pieces[:, _POSITION] = first_rows, counts, positions

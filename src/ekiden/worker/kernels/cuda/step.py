@@ -42,16 +42,18 @@ class StepInputs:
 
     def __init__(self, setup: Setup, cutters: list[Cutter], size: int) -> None:
         self.size, self._cutters = size, cutters
+        self._tasks_per_row = setup.spec.experts.active if setup.spec.experts else 0
         # Every field starts at a multiple of 16 bytes, or Triton would compile a variant for it.
-        self._starts = [0, *accumulate([4] * (1 + 3 * len(cutters)) + [-(-size // 4) * 4] * 3)]
+        self._starts = [0, *accumulate([4] * (2 + 3 * len(cutters)) + [-(-size // 4) * 4] * 3)]
         words = self._starts[-1] + sum(cutter.most_words(size) for cutter in cutters)
         self._words = torch.zeros(words, dtype=torch.int32, device=setup.device)
         fields = [self._words[start:] for start in self._starts]
-        self.rows, *spans, self.tokens, self.positions, self.slots, self.work = fields
+        self.rows, self.tasks, *spans, self.tokens, self.positions, self.slots, self.work = fields
         self.spans = {cutter.window: Spans(*spans[3 * index : 3 * index + 3]) for index, cutter in enumerate(cutters)}
 
     def fill(self, batch: Batch) -> Needs:
-        header, arrays, end, needs = [len(batch.tokens), 0, 0, 0], list[Ints](), 0, Needs.NARROW
+        header = [len(batch.tokens), 0, 0, 0, len(batch.tokens) * self._tasks_per_row, 0, 0, 0]
+        arrays, end, needs = list[Ints](), 0, Needs.NARROW
         for cutter in self._cutters:
             work = cutter.cut(batch)
             members, end = end, end + work.members.size
