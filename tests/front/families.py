@@ -43,7 +43,11 @@ _XML = "<tool_call><function={{ c.function.name }}>{% for key, value in c.functi
 FAMILIES = {
     "qwen": (_template(_TAGGED, _THINKING_OFF), ["<tool_call>", "</tool_call>", "<think>", "</think>"], []),
     "thinker": (_template(_TAGGED, "<think>\n"), [], []),
-    "coder": (_template(_XML), ["<tool_call>", "</tool_call>"], []),
+    "coder": (
+        _template(_XML, check="{% for t in tools or [] %}{{ t.function.parameters.type }}{% endfor %}"),
+        ["<tool_call>", "</tool_call>"],
+        [],
+    ),
     "llama": (
         _template("{{ c.function | tojson }}{# ipython #}", check=_refuse("m.tool_calls | length > 1")),
         [],

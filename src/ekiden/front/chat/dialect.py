@@ -23,7 +23,8 @@ _THINKING: dict[str, Thinking] = {
     "qwen3_5": "begun",
     "none": "off",
 }
-_PROBE: dict[str, Any] = {"name": "a_probe", "description": "", "parameters": {"type": "object", "properties": {}}}
+_PROBE = "a_probe"
+_BLANKS: dict[str, Any] = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 def check_parsers(options: Options) -> None:
@@ -65,6 +66,8 @@ class Dialect:
             plain, tools = with_tools_as_text(messages, tools, self._syntax), []
         else:
             plain = list(with_native_tools(messages, self._syntax))
+        if tools and self._needs_every_key:
+            tools = list(map(_with_every_key, tools))
         variables = conversation.variables()
         opens_reply = conversation.add_generation_prompt is not False and not continues
         prompt = self._template.render(plain, tools or None, opens_reply, continues, variables)
@@ -78,12 +81,19 @@ class Dialect:
 
     @cached_property
     def _has_native_tools(self) -> bool:
-        tools = [{"type": "function", "function": _PROBE}]
+        return self._syntax_is_known and self._shows(_BLANKS)
+
+    @cached_property
+    def _needs_every_key(self) -> bool:
+        """OpenAI lets a function leave keys out, and some templates fail on that."""
+        return not self._shows({})
+
+    def _shows(self, function: dict[str, Any]) -> bool:
+        tools = [{"type": "function", "function": {"name": _PROBE, **function}}]
         try:
-            prompt = self._template.render([{"role": "user", "content": "Hi"}], tools)
+            return _PROBE in self._template.render([{"role": "user", "content": "Hi"}], tools)
         except RequestError:
             return False
-        return self._syntax_is_known and _PROBE["name"] in prompt
 
     def _thinking_after(self, prompt: str, continued: str, variables: dict[str, Any]) -> Thinking:
         end = prompt.rstrip()
@@ -92,6 +102,11 @@ class Dialect:
         if end.endswith(THINK) or continued.rfind(THINK) > continued.rfind(END_THINK):
             return "begun"
         return "off" if continued or variables.get("enable_thinking") is False else self._thinking
+
+
+def _with_every_key(tool: dict[str, Any]) -> dict[str, Any]:
+    missing = {key: blank for key, blank in _BLANKS.items() if tool["function"].get(key) is None}
+    return {**tool, "function": {**tool["function"], **missing}}
 
 
 def _named(parser: str | None) -> str | None:
