@@ -86,11 +86,12 @@ class Calls:
     def _add_whole(self, text: str) -> None:
         try:
             call = msgspec.json.decode(text, type=_WholeCall)
+            given = call.arguments or call.parameters or {}
+            arguments = given if isinstance(given, str) else _to_json(given)
         except (ValueError, msgspec.DecodeError, RecursionError):
             return
         if self._may_be(call.name):
-            arguments = call.arguments or call.parameters or {}
-            self._begin(call.name, arguments if isinstance(arguments, str) else _to_json(arguments))
+            self._begin(call.name, arguments)
             self.unfinished = False
 
     def _read_xml(self) -> Waiting[None]:
