@@ -86,8 +86,8 @@ class Reader:
             results += batch
         return results
 
-    def read(self, source, pairs, owner_id="owner"):
-        self.copier.read("ticket", owner_id, HOST, source, pairs)
+    def read(self, source, pairs, owner_id="owner", ranges=None):
+        self.copier.read("ticket", owner_id, HOST, source, pairs, ranges)
         [(ticket, good)] = self.collect()
         assert ticket == "ticket"
         return good

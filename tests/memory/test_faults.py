@@ -22,7 +22,7 @@ def before_calls(monkeypatch, device, method, action):
     """Run `action(number of the call)` in the copying thread, which stops a read at a known point."""
     mover, calls = movers.GpuMover if device == "cuda" else movers.HostMover, iter(range(1 << 30))
     original = getattr(mover, method)
-    monkeypatch.setattr(mover, "copy_pages", 1)
+    monkeypatch.setattr(mover, "copy_bytes", 1)
     monkeypatch.setattr(mover, method, lambda *arguments: (action(next(calls)), original(*arguments)))
 
 

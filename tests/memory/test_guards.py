@@ -4,6 +4,7 @@ import os
 import random
 import select
 import socket
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from threading import Thread
@@ -15,6 +16,7 @@ from tests.memory.peers import HOST, PAGES, PATIENCE_SEC, Reader, altered, decod
 
 HANDSHAKE_BYTES = 2 * wire.TOKEN_BYTES
 PAGE_BYTES = 3 * 12 * 1024
+FIRST_PAGE = (0, PAGE_BYTES)
 
 
 def connect(source, family=socket.AF_INET):
@@ -34,8 +36,9 @@ def heard_until_dropped(connection):
     return total
 
 
-def request(*pages):
-    return wire.REQUEST.pack(*pages, *[wire.NO_PAGE] * (wire.REQUEST_PAGES - len(pages)))
+def request(*spans):
+    """Of (offset, size) in the owner's arena."""
+    return len(spans).to_bytes(wire.COUNT_BYTES) + b"".join(struct.pack("<3q", at, 0, size) for at, size in spans)
 
 
 class Impostor:
@@ -77,6 +80,12 @@ def flip(offset):
     return lambda at, sent: sent[at] ^ (at == offset)
 
 
+def shift_second_request(at, sent):
+    """Its offset is changed by 256. Only on an unguarded link does the count of spans show."""
+    tags = 0 if sent.startswith((1).to_bytes(wire.COUNT_BYTES), HANDSHAKE_BYTES) else 3 * cipher.TAG_BYTES
+    return sent[at] ^ (at == HANDSHAKE_BYTES + len(request(FIRST_PAGE)) + wire.COUNT_BYTES + tags + 1)
+
+
 def repeat_first_frame(at, sent):
     frame_bytes = PAGE_BYTES + cipher.TAG_BYTES
     return sent[at - frame_bytes if at >= HANDSHAKE_BYTES + frame_bytes else at]
@@ -87,7 +96,7 @@ def repeat_first_frame(at, sent):
     "edits",
     [
         {"edit_to_reader": flip(HANDSHAKE_BYTES + PAGE_BYTES + 100)},
-        {"edit_to_owner": flip(HANDSHAKE_BYTES + wire.REQUEST.size + cipher.TAG_BYTES)},
+        {"edit_to_owner": shift_second_request},
         {"edit_to_reader": repeat_first_frame},
     ],
     ids=["payload", "request", "replay"],
@@ -169,19 +178,30 @@ def test_strangers_get_no_page_and_no_descriptor(export, keep, family):
     source = export(1).source
     reflect_handshake(mirror := keep(connect(source, family)))
     with suppress(ConnectionError):
-        mirror.sendall(request(0))
+        mirror.sendall(request(FIRST_PAGE))
     assert heard_until_dropped(mirror) == 0
-    (junk := keep(connect(source, family))).sendall(random.Random(0).randbytes(HANDSHAKE_BYTES) + request(0))
+    (junk := keep(connect(source, family))).sendall(random.Random(0).randbytes(HANDSHAKE_BYTES) + request(FIRST_PAGE))
     assert heard_until_dropped(junk) <= HANDSHAKE_BYTES
     assert keep(Reader(tcp_only=family == socket.AF_INET)).read(source, [(0, 0)])
 
 
 @pytest.mark.parametrize(
     "frame",
-    [request(0, PAGES), request(-2), random.Random(0).randbytes(wire.REQUEST.size)],
-    ids=["high", "negative", "junk"],
+    [
+        request(FIRST_PAGE, (PAGES * PAGE_BYTES, 256)),
+        request((-256, 256)),
+        request((256, PAGE_BYTES)),
+        request((256, 2**63 - 256)),
+        request((256, -256)),
+        request((0, 0)),
+        request((8, 256)),
+        request((0, 8)),
+        request(),
+        random.Random(0).randbytes(100),
+    ],
+    ids=["high", "negative", "two pages", "overflow", "backwards", "empty", "odd offset", "odd size", "none", "junk"],
 )
-def test_a_reader_that_asks_for_no_such_page_is_dropped(export, keep, frame):
+def test_a_reader_that_asks_for_no_such_bytes_is_dropped(export, keep, frame):
     source = export(1).source
     wire.Channel(connection := keep(connect(source)), decode(source), "reader").send([memoryview(frame)])
     assert heard_until_dropped(connection) == 0
@@ -191,7 +211,7 @@ def test_a_reader_that_asks_for_no_such_page_is_dropped(export, keep, frame):
 def test_silent_and_stalled_connections_lock_no_reader_out(export, keep):
     source = export(1).source
     stalled = wire.Channel(keep(connect(source)), decode(source), "reader")
-    stalled.send([memoryview(request(*[0] * wire.REQUEST_PAGES))])
+    stalled.send([memoryview(request(*[FIRST_PAGE] * 512))])
     silent = [keep(connect(source)) for _ in range(exporter.MAX_STRANGERS + 1)]
     assert heard_until_dropped(silent[0]) <= wire.TOKEN_BYTES
     assert keep(Reader(tcp_only=True)).read(source, [(0, 0)])
@@ -200,7 +220,9 @@ def test_silent_and_stalled_connections_lock_no_reader_out(export, keep):
 def test_each_side_gives_up_on_a_stall(export, keep, monkeypatch):
     monkeypatch.setattr(wire, "FRAME_SEC", 0.05)
     source = export(1).source
-    wire.Channel(connection := keep(connect(source)), decode(source), "reader").send([memoryview(b"half")])
+    wire.Channel(connection := keep(connect(source)), decode(source), "reader").send(
+        [memoryview(request(FIRST_PAGE)[:-1])]
+    )
     assert heard_until_dropped(connection) == 0
     mute = keep(Impostor(source, lambda it: (wire.Channel(it, decode(source), "owner"), heard_until_dropped(it))))
     assert not keep(Reader(tcp_only=True)).read(mute.source, [(0, 0)])

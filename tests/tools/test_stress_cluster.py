@@ -14,11 +14,11 @@ pytestmark = pytest.mark.slow
 DAMAGING_WORKER = """
 import os, runpy
 from ekiden.worker.memory.movers import HostMover
-def copy(self, address, pairs, copy=HostMover.copy):
-    copy(self, address, pairs)
+def copy(self, address, spans, copy=HostMover.copy):
+    copy(self, address, spans)
     if os.path.exists(os.environ["DAMAGE"]):
-        for _, page in pairs:
-            self._view[page * self.page_bytes + 1] ^= 0x80
+        for _, start, _ in spans.tolist():
+            self._view[start + 1] ^= 0x80
 HostMover.copy = copy
 runpy.run_module("ekiden.worker", run_name="__main__")
 """

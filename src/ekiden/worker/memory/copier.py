@@ -10,7 +10,8 @@ import msgspec
 from ekiden.worker.memory.arena import SharedArena
 from ekiden.worker.memory.bell import Bell
 from ekiden.worker.memory.lane import Lane, Read
-from ekiden.worker.memory.movers import Pairs, compile_copies
+from ekiden.worker.memory.movers import compile_copies
+from ekiden.worker.memory.spans import ALIGNMENT, SIZE, Pairs, Ranges, Spans, expand, fits
 from ekiden.worker.memory.wire import Source
 
 logger = logging.getLogger(__name__)
@@ -27,19 +28,26 @@ class Copier:
         self.bytes_by_transport: Counter[str] = Counter()  # "shared" and "tcp", of the reads reported as good
         self._arena = arena
         self._may_map = not tcp_only and arena.descriptor is not None
-        if self._may_map:
-            compile_copies(arena)
+        compile_copies(arena)
         self._lanes: dict[Lane, tuple[str, bytes]] = {}  # each with its owner's id and source
         self._unreported: dict[Read, Lane | None] = {}
         self._lock = Lock()  # keeps the bell ringing exactly while reads are done
         self._done: list[Read] = []
         self._bell = Bell()
 
-    def read(self, ticket: Hashable, owner_id: str, host: str, source: bytes, pairs: list[tuple[int, int]]) -> None:
-        """Queue a copy of (their page, our page) pairs. Reads may share a ticket; each is reported."""
-        read = Read(ticket, list(pairs))
+    def read(
+        self, ticket: Hashable, owner_id: str, host: str, source: bytes, pairs: Pairs, ranges: Ranges | None = None
+    ) -> None:
+        """Queue a copy of (their page, our page) pairs. Reads may share a ticket; each is reported.
+
+        With `ranges`, of (offset in their page, offset in ours, size), only those bytes of each page are written, and
+        their pages may differ in size from ours.
+        """
+        read = Read(ticket)
         try:
-            self._unreported[read] = self._assign(read, owner_id, host, source)
+            decoded = msgspec.msgpack.decode(source, type=Source)
+            read.spans = self._spans(decoded, pairs, ranges)
+            self._unreported[read] = self._assign(read, (owner_id, source), host, decoded)
         except (ValueError, msgspec.DecodeError, OSError, RuntimeError) as error:
             logger.warning("cannot read KV pages from worker %s: %s", owner_id, str(error))
             self._unreported[read] = None
@@ -62,7 +70,7 @@ class Copier:
             del self._unreported[read]
             transport = None if read.aborted else read.transport
             if transport:
-                self.bytes_by_transport[transport] += len(read.pairs) * self._arena.page_bytes
+                self.bytes_by_transport[transport] += int(read.spans[:, SIZE].sum())
             results.append((read.ticket, transport is not None))
         return results
 
@@ -86,25 +94,29 @@ class Copier:
         self.finished()
         self._bell.close()
 
-    def _assign(self, read: Read, owner_id: str, host: str, blob: bytes) -> Lane:
-        source = msgspec.msgpack.decode(blob, type=Source)
-        self._check(source, read.pairs)
+    def _assign(self, read: Read, key: tuple[str, bytes], host: str, source: Source) -> Lane:
         for lane, owner in self._lanes.items():
-            if owner == (owner_id, blob) and lane.take(read):
+            if owner == key and lane.take(read):
                 return lane
         self._lanes = {lane: owner for lane, owner in self._lanes.items() if lane.thread.is_alive()}
         lane = Lane(self._arena, host, source, self._may_map, self._report)
         lane.take(read)
         lane.thread.start()
-        self._lanes[lane] = (owner_id, blob)
+        self._lanes[lane] = key
         return lane
 
-    def _check(self, source: Source, pairs: Pairs) -> None:
-        if source.page_bytes != self._arena.page_bytes:
-            raise ValueError(f"its pages take {source.page_bytes} bytes and ours {self._arena.page_bytes}")
+    def _spans(self, source: Source, pairs: Pairs, ranges: Ranges | None) -> Spans:
         their_pages, our_pages = source.pages, self._arena.pages
+        their_bytes, our_bytes = source.page_bytes, self._arena.page_bytes
+        if ranges is None:
+            if their_bytes != our_bytes:
+                raise ValueError(f"its pages take {their_bytes} bytes and ours {our_bytes}")
+            ranges = [(0, 0, our_bytes)]
+        if not all(fits(theirs, size, their_bytes) and fits(ours, size, our_bytes) for theirs, ours, size in ranges):
+            raise ValueError(f"a range is empty, leaves its page, or is not aligned to {ALIGNMENT} bytes")
         if not all(0 <= theirs < their_pages and 0 <= ours < our_pages for theirs, ours in pairs):
             raise ValueError("a page is out of range")
+        return expand(pairs, ranges, their_bytes, our_bytes)
 
     def _report(self, read: Read) -> None:
         with self._lock:

@@ -14,11 +14,11 @@ from ekiden.core.errors import StartupError
 from ekiden.worker.memory import wire
 from ekiden.worker.memory.arena import SharedArena
 from ekiden.worker.memory.bell import Bell, wait_readable
-from ekiden.worker.memory.movers import open_mover
+from ekiden.worker.memory.movers import compile_copies, open_mover
+from ekiden.worker.memory.spans import all_in_source, batches
 
 logger = logging.getLogger(__name__)
 
-SOCKET_NAME = "arena"
 # Connections that have yet to prove themselves. The oldest gives way, so that silent ones cannot lock readers out.
 MAX_STRANGERS = 64
 MAX_READERS = 256
@@ -31,13 +31,17 @@ class Exporter:
     Whoever holds `source` can read every page, so it must travel privately.
     """
 
-    def __init__(self, arena: SharedArena, folder: Path, host: str | None, guarded: bool, port: int = 0) -> None:
+    def __init__(
+        self, arena: SharedArena, folder: Path, host: str | None, guarded: bool, port: int = 0, name: str = "arena"
+    ) -> None:
+        """`name` is that of its Unix socket in `folder`."""
+        compile_copies(arena)
         self._arena = arena
         self._lock = Lock()
         self._strangers: list[socket.socket] = []
         self._readers: list[socket.socket] = []
         self._threads: list[Thread] = []
-        path = None if arena.descriptor is None else folder.absolute() / SOCKET_NAME
+        path = None if arena.descriptor is None else folder.absolute() / name
         with ExitStack() as undo:
             try:
                 self._listeners = _listen(host or "127.0.0.1", port, path, undo)
@@ -117,13 +121,12 @@ class Exporter:
         wait_readable([connection.fileno()])
 
     def _send_pages(self, channel: wire.Channel) -> None:
-        mover, request = open_mover(self._arena), bytearray(wire.REQUEST.size)
+        mover = open_mover(self._arena)
         while True:
-            channel.receive([memoryview(request)])
-            pages = [page for page in wire.REQUEST.unpack(request) if page != wire.NO_PAGE]
-            if not all(0 <= page < self._arena.pages for page in pages):
-                raise ConnectionError("a page is out of range")
-            for frame in wire.batches(pages, wire.frame_pages(self._arena.page_bytes)):
+            spans = channel.receive_request()
+            if not all_in_source(spans, self._arena.pages, self._arena.page_bytes):
+                raise ConnectionError("a span is out of range")
+            for frame in batches(spans, wire.FRAME_BYTES):
                 mover.send(frame, channel)
 
 

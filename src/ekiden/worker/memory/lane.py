@@ -4,14 +4,15 @@ import logging
 import socket
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Lock, Thread
 
 from ekiden.worker.memory import wire
 from ekiden.worker.memory.arena import SharedArena
 from ekiden.worker.memory.bell import Bell, wait_readable
 from ekiden.worker.memory.links import Link, MappedLink, TcpLink
-from ekiden.worker.memory.movers import Pairs, open_mover
+from ekiden.worker.memory.movers import open_mover
+from ekiden.worker.memory.spans import Spans
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 @dataclass(eq=False)
 class Read:
     ticket: Hashable
-    pairs: Pairs
+    spans: Spans = field(init=False)  # set before a lane takes it
     aborted: bool = False
     transport: str | None = None  # set once every byte is in place
 
@@ -143,7 +144,7 @@ class Lane:
 
     def _copy(self, read: Read, link: Link) -> None:
         try:
-            if not any(read.aborted for _ in link.copy(read.pairs)):
+            if not any(read.aborted for _ in link.copy(read.spans)):
                 read.transport = link.transport
         except OSError:
             if not read.aborted:

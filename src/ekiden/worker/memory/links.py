@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from ekiden.worker.memory import wire
-from ekiden.worker.memory.movers import Mover, Pairs
+from ekiden.worker.memory.movers import Mover
+from ekiden.worker.memory.spans import Spans, batches
 
 
 class Link(ABC):
@@ -22,7 +23,7 @@ class Link(ABC):
         self._channel = wire.Channel(connection, source, "reader")
 
     @abstractmethod
-    def copy(self, pairs: Pairs) -> Iterator[None]:
+    def copy(self, spans: Spans) -> Iterator[None]:
         """Yields where the copy may be given up, with nothing still writing."""
 
     @abstractmethod
@@ -48,8 +49,8 @@ class MappedLink(Link):
         finally:
             os.close(descriptors[0])
 
-    def copy(self, pairs: Pairs) -> Iterator[None]:
-        for batch in wire.batches(pairs, self._mover.copy_pages):
+    def copy(self, spans: Spans) -> Iterator[None]:
+        for batch in batches(spans, self._mover.copy_bytes):
             self._mover.copy(self._address, batch)
             yield
 
@@ -65,12 +66,10 @@ class TcpLink(Link):
     # The reader leaves well before the owner would take its silence for a stall.
     idle_sec = wire.FRAME_SEC / 2
 
-    def copy(self, pairs: Pairs) -> Iterator[None]:
-        for batch in wire.batches(pairs, wire.REQUEST_PAGES):
-            theirs, ours = zip(*batch, strict=True)
-            padding = [wire.NO_PAGE] * (wire.REQUEST_PAGES - len(theirs))
-            self._channel.send([memoryview(wire.REQUEST.pack(*theirs, *padding))])
-            for frame in wire.batches(ours, wire.frame_pages(self._mover.page_bytes)):
+    def copy(self, spans: Spans) -> Iterator[None]:
+        for request in batches(spans, wire.REQUEST_BYTES):
+            self._channel.send_request(request)
+            for frame in batches(request, wire.FRAME_BYTES):
                 self._mover.receive(frame, self._channel)
                 yield
 

@@ -2,7 +2,7 @@
 
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -12,82 +12,87 @@ import torch
 
 from ekiden.worker.memory import cuda_memory
 from ekiden.worker.memory.arena import SharedArena
+from ekiden.worker.memory.spans import ALIGNMENT, SIZE, SOURCE, TARGET, Spans, packed
 from ekiden.worker.memory.streaming import compile_streaming_copy
-from ekiden.worker.memory.wire import Channel, frame_pages
+from ekiden.worker.memory.wire import FRAME_BYTES, Channel
 
 if TYPE_CHECKING:
     from ekiden.worker.memory.scatter import Scatter
 
-Pairs = Sequence[tuple[int, int]]  # (source page, target page)
+# A socket takes a frame of up to this many spans where they lie in host memory. More are quicker to stage.
+DIRECT_SPANS = 32
 
 
 class Mover(ABC):
-    """When a method returns or raises, nothing that it started is still writing."""
+    """Takes one batch of spans at a time. When a method returns or raises, nothing that it started is still writing."""
 
-    # The most pages that `copy` takes at once: some milliseconds' worth, so that an abort is prompt.
-    copy_pages: int
+    # The most that `copy` is given at once: some milliseconds' worth, so that an abort is prompt.
+    copy_bytes: int
 
     def __init__(self, arena: SharedArena) -> None:
-        self.page_bytes = arena.page_bytes
         self._memory = arena.tensor.view(-1).view(torch.uint8)
+        self._base, self._frame_bytes = self._memory.data_ptr(), max(FRAME_BYTES, arena.page_bytes)
 
     @abstractmethod
-    def send(self, pages: Sequence[int], channel: Channel) -> None:
-        """Send the pages as one frame."""
+    def send(self, spans: Spans, channel: Channel) -> None:
+        """Send the spans' sources as one frame."""
 
     @abstractmethod
-    def receive(self, pages: Sequence[int], channel: Channel) -> None:
-        """Fill the pages from one frame."""
+    def receive(self, spans: Spans, channel: Channel) -> None:
+        """Fill the spans' targets from one frame."""
 
     @abstractmethod
     def mapped(self, descriptor: int, size: int) -> AbstractContextManager[int]:
         """The address of a read-only mapping of a peer's arena."""
 
     @abstractmethod
-    def copy(self, address: int, pairs: Pairs) -> None:
-        """Copy pages from the arena that is mapped at `address`."""
-
-    def _runs(self, pairs: Pairs) -> list[tuple[int, int, int]]:
-        """(source offset, target offset, size) in bytes, with pages merged that are neighbours on both sides."""
-        runs: list[list[int]] = []
-        for source, target in pairs:
-            if runs and source - runs[-1][0] == target - runs[-1][1] == runs[-1][2]:
-                runs[-1][2] += 1
-            else:
-                runs.append([source, target, 1])
-        size = self.page_bytes
-        return [(source * size, target * size, count * size) for source, target, count in runs]
+    def copy(self, address: int, spans: Spans) -> None:
+        """Copy from the arena that is mapped at `address`."""
 
 
 class HostMover(Mover):
-    copy_pages = 8
+    copy_bytes = 32 << 20
 
-    def send(self, pages: Sequence[int], channel: Channel) -> None:
-        channel.send(self._buffers(pages))
+    def send(self, spans: Spans, channel: Channel) -> None:
+        if len(spans) <= DIRECT_SPANS:
+            channel.send(self._buffers(spans, SOURCE))
+        else:
+            spans, size = packed(spans, TARGET)
+            compile_streaming_copy()(self._base, self._staging.data_ptr(), spans)
+            channel.send([self._staging.numpy().data[:size]])
 
-    def receive(self, pages: Sequence[int], channel: Channel) -> None:
-        channel.receive(self._buffers(pages))
+    def receive(self, spans: Spans, channel: Channel) -> None:
+        if len(spans) <= DIRECT_SPANS:
+            channel.receive(self._buffers(spans, TARGET))
+        else:
+            spans, size = packed(spans, SOURCE)
+            channel.receive([self._staging.numpy().data[:size]])
+            compile_streaming_copy()(self._staging.data_ptr(), self._base, spans)
 
     @contextmanager
     def mapped(self, descriptor: int, size: int) -> Iterator[int]:
         with mmap.mmap(descriptor, size, prot=mmap.PROT_READ) as memory:
             yield np.frombuffer(memory, np.uint8).ctypes.data
 
-    def copy(self, address: int, pairs: Pairs) -> None:
-        base, stream = self._memory.data_ptr(), compile_streaming_copy()
-        for source, target, size in self._runs(pairs):
-            stream(base + target, address + source, size)
+    def copy(self, address: int, spans: Spans) -> None:
+        compile_streaming_copy()(address, self._base, spans)
 
     @cached_property
     def _view(self) -> memoryview:
         return self._memory.numpy().data
 
-    def _buffers(self, pages: Sequence[int]) -> list[memoryview]:
-        return [self._view[start : start + size] for _, start, size in self._runs(list(enumerate(pages)))]
+    @cached_property
+    def _staging(self) -> torch.Tensor:
+        return torch.empty(FRAME_BYTES, dtype=torch.uint8)  # torch aligns it to a cache line
+
+    def _buffers(self, spans: Spans, side: int) -> list[memoryview]:
+        return [self._view[span[side] : span[side] + span[SIZE]] for span in spans.tolist()]
 
 
 class GpuMover(Mover):
-    copy_pages = 1024
+    """A frame is put together and taken apart on the device, and crosses the bus in one piece."""
+
+    copy_bytes = 8 << 30
 
     def __init__(self, arena: SharedArena) -> None:
         super().__init__(arena)
@@ -95,37 +100,33 @@ class GpuMover(Mover):
         # With priority, a copy slips in between the blocks of a long step.
         self._stream = torch.cuda.Stream(priority=-1)
         torch.cuda.set_stream(self._stream)  # for this thread alone
+        self._scatter = _open_scatter(self._memory.device)
 
-    def send(self, pages: Sequence[int], channel: Channel) -> None:
+    def send(self, spans: Spans, channel: Channel) -> None:
+        (spans, size), (on_device, on_host) = packed(spans, TARGET), self._staging
         with self._drained():
-            for staged, in_arena in self._pieces(pages):
-                staged.copy_(in_arena, non_blocking=True)
-        channel.send([self._staging.numpy().data[: len(pages) * self.page_bytes]])
+            self._scatter.launch(self._base, on_device.data_ptr(), spans)
+            on_host[:size].copy_(on_device[:size], non_blocking=True)
+        channel.send([on_host.numpy().data[:size]])
 
-    def receive(self, pages: Sequence[int], channel: Channel) -> None:
-        channel.receive([self._staging.numpy().data[: len(pages) * self.page_bytes]])
-        with self._drained(), torch.inference_mode():
-            for staged, in_arena in self._pieces(pages):
-                in_arena.copy_(staged, non_blocking=True)
+    def receive(self, spans: Spans, channel: Channel) -> None:
+        (spans, size), (on_device, on_host) = packed(spans, SOURCE), self._staging
+        channel.receive([on_host.numpy().data[:size]])
+        with self._drained():
+            on_device[:size].copy_(on_host[:size], non_blocking=True)
+            self._scatter.launch(on_device.data_ptr(), self._base, spans)
 
     def mapped(self, descriptor: int, size: int) -> AbstractContextManager[int]:
         return cuda_memory.mapped(descriptor, size, self._memory.device)
 
-    def copy(self, address: int, pairs: Pairs) -> None:
+    def copy(self, address: int, spans: Spans) -> None:
         with self._drained():
-            self._scatter.launch(address, self._memory.data_ptr(), pairs)
+            self._scatter.launch(address, self._base, spans)
 
     @cached_property
-    def _scatter(self) -> "Scatter":
-        return _open_scatter(self.page_bytes, self.copy_pages, self._memory.device)
-
-    @cached_property
-    def _staging(self) -> torch.Tensor:
-        return torch.empty(frame_pages(self.page_bytes) * self.page_bytes, dtype=torch.uint8, pin_memory=True)
-
-    def _pieces(self, pages: Sequence[int]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        for staged, start, size in self._runs(list(enumerate(pages))):
-            yield self._staging[staged : staged + size], self._memory[start : start + size]
+    def _staging(self) -> tuple[torch.Tensor, torch.Tensor]:
+        on_device = torch.empty(self._frame_bytes, dtype=torch.uint8, device=self._memory.device)
+        return on_device, torch.empty(self._frame_bytes, dtype=torch.uint8, pin_memory=True)
 
     @contextmanager
     def _drained(self) -> Iterator[None]:
@@ -141,16 +142,17 @@ def open_mover(arena: SharedArena) -> Mover:
 
 
 def compile_copies(arena: SharedArena) -> None:
-    """So that `copy` compiles nothing while serving."""
+    """So that a mover compiles nothing while serving."""
     if arena.tensor.is_cuda:
-        page = torch.empty_like(arena.tensor[0])
-        _open_scatter(arena.page_bytes, 1, page.device).launch(page.data_ptr(), page.data_ptr(), [(0, 0)])
-        torch.cuda.synchronize(page.device)
+        spare = torch.empty(ALIGNMENT, dtype=torch.uint8, device=arena.tensor.device)
+        scatter = _open_scatter(spare.device)
+        scatter.launch(spare.data_ptr(), spare.data_ptr(), np.array([[0, 0, ALIGNMENT]]))
+        torch.cuda.synchronize(spare.device)
     else:
         compile_streaming_copy()
 
 
-def _open_scatter(page_bytes: int, max_pages: int, device: torch.device) -> "Scatter":
+def _open_scatter(device: torch.device) -> "Scatter":
     from ekiden.worker.memory.scatter import Scatter  # a CPU worker need not have Triton
 
-    return Scatter(page_bytes, max_pages, device)
+    return Scatter(device)

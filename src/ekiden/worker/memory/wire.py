@@ -2,7 +2,7 @@
 
 Every connection opens with a handshake in which each side proves that it knows the exporter's secret. Over a Unix
 socket the exporter then sends its arena's descriptor, and nothing more. Over TCP the copier sends requests, each a
-fixed-size list of pages, and the exporter answers with their bytes in frames whose sizes both sides can work out.
+count and then that many spans, and the exporter answers with their bytes in frames whose sizes both sides can work out.
 When guarded, every frame is encrypted and authenticated, under a key of that connection and direction.
 """
 
@@ -11,25 +11,25 @@ import secrets
 import socket
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal
 
+import numpy as np
 from msgspec import Struct
+
+from ekiden.worker.memory.spans import MAX_SPANS, Spans
 
 if TYPE_CHECKING:
     from ekiden.worker.memory.cipher import FrameCipher
-
-T = TypeVar("T")
 
 HANDSHAKE_SEC = 10.0
 FRAME_SEC = 60.0
 # Large enough that calls cost little, and small enough to stage.
 FRAME_BYTES = 8 << 20
-# A frame of this many pages stays within the system's limit of buffers in one call.
-REQUEST_PAGES = 512
-NO_PAGE = -1
-REQUEST = struct.Struct(f"<{REQUEST_PAGES}i")
+# A reader waits a round trip for each request.
+REQUEST_BYTES = 1 << 32
+COUNT_BYTES = 4
 TOKEN_BYTES = 32  # of a secret, a nonce or a proof
 
 
@@ -43,14 +43,6 @@ class Source(Struct, frozen=True):
     device_type: str
     pages: int
     page_bytes: int
-
-
-def batches(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-def frame_pages(page_bytes: int) -> int:
-    return max(1, min(FRAME_BYTES // page_bytes, REQUEST_PAGES))
 
 
 def hang_up(connection: socket.socket) -> None:
@@ -95,6 +87,18 @@ class Channel:
         deadline_sec = time.monotonic() + self._limit_sec
         for part in self._ciphers[1].unseal(buffers) if self._ciphers else [buffers]:
             _move(part, self._receive_some, deadline_sec)
+
+    def send_request(self, spans: Spans) -> None:
+        self.send([memoryview(len(spans).to_bytes(COUNT_BYTES))])
+        self.send([memoryview(spans.astype("<i8").tobytes())])
+
+    def receive_request(self) -> Spans:
+        self.receive([count := memoryview(bytearray(COUNT_BYTES))])
+        if not 0 < int.from_bytes(count) <= MAX_SPANS:
+            raise ConnectionError("a request is empty or too long")
+        spans = np.empty((int.from_bytes(count), 3), "<i8")
+        self.receive([spans.data.cast("B")])
+        return spans
 
     def _swap(self, ours: bytes) -> bytes:
         theirs = bytearray(len(ours))
