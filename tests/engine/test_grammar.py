@@ -9,9 +9,9 @@ from llguidance import LLMatcher, LLParserLimits
 
 from ekiden.worker.grammars import vocabulary
 from ekiden.worker.runner.grammar import Grammar, next_masks
-from tests.engine.test_same_tokens import FEATURES, STYLES, run_with
 from tests.support.backends import REFERENCE, cases
 from tests.support.driver import drive, random_tokens, request
+from tests.support.features import EACH_AND_ALL, STYLES, run_with
 from tests.support.grammars import END, EOS, from_schema, save_model_with_tokenizer
 from tests.support.schemas import random_schema
 
@@ -62,7 +62,7 @@ def test_the_same_tokens_on_every_path(model, options):
     with drive(model, kv={"tokens_per_block": 16}, **options) as driver:
         plain = driver.plain(submits)
         assert {output.reason for output in plain} == {"stop", "length"}
-        for features in [*({feature} for feature in FEATURES), {"preempted", "overlapped"}, set(FEATURES)]:
+        for features in EACH_AND_ALL:
             assert run_with(driver, features, submits) == plain, features
 
 

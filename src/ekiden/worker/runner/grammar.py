@@ -32,7 +32,8 @@ class Grammar:
         # A stop token that is ordinary text is up to the grammar, like other text.
         self._ends = [token for token in self._stops if token >= 0 and not self.vocabulary.is_text(token)]
         self.last_resorts = self._ends or [self.vocabulary.eos]  # for when the grammar can go no further
-        self._start_over()
+        self._matcher, self._renewals = compiled.copy(), compiled.renewals
+        self._consumed = 0  # tokens of the output that the matcher has had
 
     def observe(self, token: int) -> None:
         self.length += 1
@@ -59,17 +60,13 @@ class Grammar:
                 row += 1
             masks[row:] = masks[row - 1]
 
-    def _start_over(self) -> None:
-        self._matcher, self._renewals = self._compiled.copy(), self._compiled.renewals
-        self._consumed: int = 0
-
     def _recover(self, masks: Ints) -> None:
         """Another request may have spoilt the lexer. The fault is this one's only if it recurs on an unused one."""
         renewed = False
         while self._matcher.is_error() and not (renewed or self.error):
             if renewed := self._renewals == self._compiled.renewals:
                 self._compiled.renew()
-            self._start_over()
+            self._matcher, self._renewals, self._consumed = self._compiled.copy(), self._compiled.renewals, 0
             if self._compute(masks, self.catch_up(), self.length):
                 return
         cause = explain(self._matcher) or "it needs a token that the model does not have"
