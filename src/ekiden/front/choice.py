@@ -121,7 +121,8 @@ class Choice(Request):
 
     def _judge_stop(self) -> FinishReason:
         """Only an output that meets its grammar, and whose calls are whole, may say that it has stopped."""
-        if self.draft and self._tokenizer and self.stop_reason not in (None, *self._tokenizer.added_tokens.values()):
+        reason, tokenizer = self.stop_reason, self._tokenizer
+        if self.draft and tokenizer and reason is not None and reason not in tokenizer.special_ids:
             return "length"  # to a grammar it was text like any other, and may have come anywhere
         if self._reader and self._reader.calls.count:
             return "length" if self._reader.calls.unfinished else "tool_calls"

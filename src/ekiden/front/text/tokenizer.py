@@ -54,7 +54,9 @@ class Tokenizer:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         config = read_json(folder / "tokenizer_config.json", _Config)
         self.backend = _load_backend(folder / "tokenizer.json", config)
-        self.added_tokens = {token.content: id for id, token in self.backend.get_added_tokens_decoder().items()}
+        added = self.backend.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {token.content: id for id, token in added.items()}
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
         special_tokens = _special_tokens(folder)
         eos = special_tokens.get("eos_token")
         self.eos_token_id: int | None = self.backend.token_to_id(eos) if eos else None
