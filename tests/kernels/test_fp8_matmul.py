@@ -9,9 +9,9 @@ from tests.support.backends import HAS_GPU
 
 pytestmark = MARKS
 SCHEMES = ["rows", "fixed", "blocks", "uneven blocks"]
-# Steps of these sizes take every kernel. The shapes fill no tile and no block.
-STEPS = [1, 7, 13, 30, 61, 100, 500, 2100] if HAS_GPU else [1, 19]
-HIDDEN, MLP = (1416, 2824) if HAS_GPU else (136, 264)
+# Steps of these sizes take every kernel. The hidden size fills no tile and no block.
+STEPS = [1, 7, 13, 30, 61, 200, 1000, 2048] if HAS_GPU else [1, 19]
+HIDDEN, MLP = (1416, 2816) if HAS_GPU else (136, 264)
 
 
 def quantized(scheme, outputs, inputs, seed):
@@ -56,9 +56,12 @@ class Mlp:
 
     def worst_error(self, x):
         """Each product is judged on the inputs that it was given: one changed rounding would outweigh all else."""
-        reference, results = backend("reference", torch.float32, HIDDEN, 1), self(x)
-        products = zip(results, results[1:], self.matrices, strict=False)
-        return max(error(out, reference._linear(x, reference.pack(*matrix))) for x, out, matrix in products)
+        # On a GPU torch divides by a number through its inverse, and so breaks ties in rounding otherwise.
+        reference, results, errors = backend("reference", torch.float32, HIDDEN, 1), self(x), []
+        for given, got, (weight, bias, gated, scales) in zip(results, results[1:], self.matrices, strict=False):
+            matrix = reference.pack(weight.cpu(), bias.cpu(), gated, scales._replace(weight=scales.weight.cpu()))
+            errors.append(error(got.cpu(), reference._linear(given.cpu(), matrix)))
+        return max(errors)
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)

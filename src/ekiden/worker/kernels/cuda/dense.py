@@ -10,7 +10,7 @@ from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.cuda import rowwise
 from ekiden.worker.kernels.cuda.fp8 import Rounded, WeightScales, whole_blocks
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch
-from ekiden.worker.kernels.cuda.matmul import Linear, multiply
+from ekiden.worker.kernels.cuda.matmul import Linear, absorb_rounding, multiply
 from ekiden.worker.kernels.cuda.step import Needs, StepInputs
 from ekiden.worker.kernels.ops import FP8, SCALE_BLOCK, Backend, Cache, Scales, Setup
 
@@ -75,7 +75,8 @@ class DenseOps(Backend[Linear]):
     def _rounded(self, x: Tensor, weight: Tensor, scales: WeightScales) -> Rounded:
         """`x` in FP8, good until the next call."""
         step, rounded = self._step, self._room(weight, scales)
-        if not (self._launches and rowwise.absorb_rounding(self._launches[-1][1], x, rounded, scales)):
+        absorbers = (rowwise.absorb_rounding, absorb_rounding) if self._launches else ()
+        if not any(absorb(self._launches[-1][1], x, rounded, scales) for absorb in absorbers):
             self._launches.append((Needs.NARROW, rowwise.rounding(self._gpu, step.rows, step.size, x, rounded, scales)))
         return rounded
 

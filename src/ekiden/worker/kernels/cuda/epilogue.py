@@ -1,7 +1,16 @@
-"""From a tile of sums to a matrix product's results. Callers make the indices, which in Gluon need a layout."""
+"""Where a tile of sums lies, and how it becomes results. Callers make the indices, which in Gluon need a layout."""
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def place_tile(tile: tl.tensor, rows: tl.tensor, TM: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Its first row, and its column of tiles."""
+    BAND: tl.constexpr = 2048 // TM  # tiles go down a band of rows before they go across, which keeps it in L2
+    band_start, in_band = tile // (BAND * COLUMNS) * BAND, tile % (BAND * COLUMNS)
+    height = tl.minimum((rows + TM - 1) // TM - band_start, BAND)
+    return (band_start + in_band % height) * TM, in_band // height
 
 
 @triton.jit
@@ -13,7 +22,8 @@ def activate(sums: tl.tensor, bias: tl.tensor, output: tl.tensor, N: tl.constexp
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
         # Both activations are the gate times a sigmoid, since (1 + tanh(z)) / 2 = sigmoid(2z).
         steepened = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GATE == "gelu_tanh" else gate
-        sums = gate * tl.sigmoid(steepened) * up
+        root = tl.rsqrt(1 + tl.exp2(-1.4426950408889634 * steepened))  # of the sigmoid: a division costs twice as much
+        sums = gate * (root * root) * up
     return sums
 
 

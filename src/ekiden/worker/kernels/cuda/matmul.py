@@ -8,9 +8,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ekiden.worker.kernels.cuda.epilogue import activate, store
+from ekiden.worker.kernels.cuda.epilogue import activate, place_tile, store
 from ekiden.worker.kernels.cuda.fp8 import Rounded, WeightScales, add_block, load_scales, scale_sums
-from ekiden.worker.kernels.cuda.hopper.matmul import preloading, strips
+from ekiden.worker.kernels.cuda.hopper.matmul import preloading
+from ekiden.worker.kernels.cuda.hopper.operands import scale_tiles, strips
+from ekiden.worker.kernels.cuda.hopper.many_rows import REGISTERS, many_rows
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch, await_inputs
 from ekiden.worker.kernels.cuda.tiles import choose_tile
 
@@ -26,29 +28,35 @@ def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor | Rounded, matrix
     """`rows` holds the number of rows, on the device; the tile and the grid suit `most_rows`."""
     weight, bias, gate, scales = matrix
     (outputs, inputs), gated = weight.shape, gate is not None
-    factors = None
-    if isinstance(x, Rounded):
-        assert scales
-        x, factors = x.values, x.factors(scales)
+    values = x.values if isinstance(x, Rounded) else x
     tile = choose_tile(gpu, most_rows, weight, scales, out.element_size() / (1 + gated))
     grid = (triton.cdiv(outputs, tile.outputs), triton.cdiv(most_rows, tile.rows))
+    programs = (min(gpu.processors, grid[0] * grid[1]),)
     options = {
         "N": outputs, "K": inputs, "STRIDE": out.stride(0), "GATE": gate, "SCALING": scales and scales.scaling,
         "TM": tile.rows, "TN": tile.outputs, "TK": tile.inputs, "num_warps": tile.warps,
     }  # fmt: skip
-    if tile.kernel == "preloading":
-        operands = strips(x[:most_rows], tile.rows, tile.inputs), strips(weight, tile.outputs, tile.inputs)
+    if tile.kernel in ("preloading", "many_rows"):
+        operands = [strips(values[:most_rows], tile.rows, tile.inputs), strips(weight, tile.outputs, tile.inputs)]
+        if scales and isinstance(x, Rounded):
+            operands += [scale_tiles(x.scales, tile.rows, tile.inputs, uniform=False)]
+            operands += [scale_tiles(scales.values, tile.outputs, tile.inputs, scales.uniform)]
+        else:
+            operands += [None, None]
+        options["STAGES"] = tile.stages
+        if tile.kernel == "many_rows":
+            options["maxnreg"] = REGISTERS[tile.warps]
+            return Launch(gpu, many_rows, programs, rows, *operands, bias, out, None, None, **options)
         # Uncapped, a program would claim all registers, and keep the small kernels off its processor.
-        options |= {"STAGES": tile.stages, "maxnreg": 96}
-        return Launch(gpu, preloading, grid[:1], rows, *operands, factors, bias, out, None, **options)
+        return Launch(gpu, preloading, grid[:1], rows, *operands, bias, out, None, maxnreg=96, **options)
     options["num_stages"] = tile.stages
+    factors = x.factors(scales) if scales and isinstance(x, Rounded) else None
     if tile.kernel == "streaming":
-        return Launch(gpu, streaming, grid, rows, x, weight, factors, bias, out, **options)
+        return Launch(gpu, streaming, grid, rows, values, weight, factors, bias, out, **options)
     describe = TensorDescriptor.from_tensor
-    x_tiles, weight_tiles = describe(x, [tile.rows, tile.inputs]), describe(weight, [tile.outputs, tile.inputs])
+    x_tiles, weight_tiles = describe(values, [tile.rows, tile.inputs]), describe(weight, [tile.outputs, tile.inputs])
     # A tile of float32 results would not fit in shared memory beside the stages.
     out_tiles = None if out.dtype == torch.float32 else describe(out, [tile.rows, tile.outputs >> gated])
-    programs = (min(gpu.processors, grid[0] * grid[1]),)
     return Launch(gpu, persistent, programs, rows, x_tiles, weight_tiles, factors, bias, out, out_tiles, **options)
 
 
@@ -57,6 +65,16 @@ def absorb_rope_write(product: Launch, qkv: Tensor, tables: tuple[Tensor, ...], 
     if product.kernel is not preloading or product.args[-2] is not qkv or product.options["TN"] != head_dim:
         return False
     product.args, product.options = (*product.args[:-1], tables), product.options | sizes
+    return True
+
+
+def absorb_rounding(product: Launch, x: Tensor, rounded: Rounded, scales: WeightScales) -> bool:
+    """Have the product that makes `x` round it too, if that takes no scale from its values and no padding."""
+    if product.kernel is not many_rows or product.args[-3] is not x or rounded.values.shape != x.shape:
+        return False
+    if scales.fixed is None or product.args[1].base.data_ptr() == rounded.values.data_ptr():
+        return False
+    product.args = (*product.args[:-2], rounded.values, scales.fixed)
     return True
 
 
@@ -98,15 +116,11 @@ def persistent(
     SCALING: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr, TK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """For many rows: one program a processor, fed by the copy engine."""
-    BAND: tl.constexpr = 2048 // TM  # tiles go down a band of rows before they go across, which keeps it in L2
     COLUMNS: tl.constexpr = (N + TN - 1) // TN
     rows = tl.load(row_count)
-    tile_rows = tl.cdiv(rows, TM)
     await_inputs(EARLY)
-    for tile in tl.range(tl.program_id(0), tile_rows * COLUMNS, tl.num_programs(0), flatten=True):
-        band_start, in_band = tile // (BAND * COLUMNS) * BAND, tile % (BAND * COLUMNS)
-        height = tl.minimum(tile_rows - band_start, BAND)
-        first_row, column = (band_start + in_band % height) * TM, in_band // height
+    for tile in tl.range(tl.program_id(0), tl.cdiv(rows, TM) * COLUMNS, tl.num_programs(0), flatten=True):
+        first_row, column = place_tile(tile, rows, TM, COLUMNS)
         row, output = first_row + tl.arange(0, TM), column * TN + tl.arange(0, TN)
         sums = tl.zeros((TM, TN), tl.float32)
         for first in range(0, K, TK):

@@ -6,12 +6,12 @@ from torch import Tensor
 from triton import cdiv
 
 from ekiden.worker.kernels.cuda.fp8 import BLOCK, WeightScales
-from ekiden.worker.kernels.cuda.hopper.matmul import STRIP
+from ekiden.worker.kernels.cuda.hopper.operands import STRIP_BYTES
 from ekiden.worker.kernels.cuda.launch import Gpu
 
 
 class Tile(NamedTuple):
-    kernel: Literal["streaming", "preloading", "persistent"]
+    kernel: Literal["streaming", "preloading", "persistent", "many_rows"]
     rows: int
     outputs: int
     inputs: int
@@ -30,16 +30,37 @@ _MANY_ROWS = [
     Tile("persistent", 64, 64, 128, 6),
     Tile("persistent", 64, 32, 128, 8),
 ]
+# In FP8 a tile is one block deep, and its first operand has at least 64 rows.
+_FEW_FP8_ROWS = Tile("streaming", 16, 64, BLOCK.value, 6)
+_MANY_FP8_ROWS = [
+    Tile("many_rows", 128, 256, BLOCK.value, 4, 8),
+    Tile("many_rows", 128, 128, BLOCK.value, 6, 8),
+    Tile("many_rows", 128, 64, 2 * BLOCK.value, 4, 8),
+    Tile("many_rows", 64, 64, 2 * BLOCK.value, 6),
+]
+_PORTABLE_FP8 = [Tile("persistent", 128, 128, BLOCK.value, 3, 8), Tile("persistent", 64, 64, BLOCK.value, 4)]
 # What loading a row of a tile's operand costs, counted in outputs computed, if nothing hides it and if all does.
 # Fitted on an H100.
-_BARE_LOAD_COST, _HIDDEN_LOAD_COST = 64, 8
+_BARE_LOAD_COST, _HIDDEN_LOAD_COST, _HIDDEN_FP8_LOAD_COST = 64, 8, 32
+
+
+def _stage_bytes(rows: int, outputs: int, inputs: int, input_bytes: int) -> int:
+    """In FP8 that includes a scale for each block."""
+    return (rows + outputs) * inputs * input_bytes * (66 if input_bytes == 1 else 64) // 64
 
 
 def fit(gpu: Gpu, tile: Tile, input_bytes: int, output_bytes: float) -> Tile:
     """The tile with no more stages than fit in shared memory beside its result."""
-    result_bytes = {"streaming": 0, "preloading": 4, "persistent": output_bytes}[tile.kernel]
-    room = gpu.shared_bytes - 1024 - int(tile.rows * tile.outputs * result_bytes)
-    return tile._replace(stages=min(tile.stages, room // ((tile.rows + tile.outputs) * tile.inputs * input_bytes)))
+    result_bytes = {
+        "streaming": 0,
+        "preloading": tile.outputs * 4,
+        "persistent": tile.outputs * output_bytes,
+        "many_rows": 128,  # it lays them out a piece at a time
+    }[tile.kernel]
+    room = gpu.shared_bytes - 1024 - int(tile.rows * result_bytes)
+    return tile._replace(
+        stages=min(tile.stages, room // _stage_bytes(tile.rows, tile.outputs, tile.inputs, input_bytes))
+    )
 
 
 def _preloading_tile(gpu: Gpu, rows: int, outputs: int, inputs: int) -> Tile:
@@ -63,21 +84,31 @@ def _preloading_tile(gpu: Gpu, rows: int, outputs: int, inputs: int) -> Tile:
     return Tile("preloading", rows, width, depth, min(stages, cdiv(inputs, depth)))
 
 
+def _preloading_fp8_tile(gpu: Gpu, rows: int, outputs: int, inputs: int) -> Tile:
+    """The matrix unit takes 64 outputs at least, but adds fast enough for half of the processors to fill the bus."""
+    width, depth = 64, 2 * BLOCK.value
+    share = 0.48 if cdiv(outputs, width) > gpu.processors else 1.0
+    stages = int(share * gpu.shared_bytes) // _stage_bytes(rows, width, depth, 1)
+    return Tile("preloading", rows, width, depth, min(stages, cdiv(inputs, depth)))
+
+
 def choose_tile(gpu: Gpu, rows: int, weight: Tensor, scales: WeightScales | None, output_bytes: float) -> Tile:
     (outputs, inputs), input_bytes = weight.shape, weight.element_size()
-    if scales:
-        return Tile("streaming", 16, 64, BLOCK.value, 4) if rows <= 16 else Tile("persistent", 64, 128, BLOCK.value, 3)
     if input_bytes == 4:
         return Tile("streaming", 16, 64, 32, 3)
-    if gpu.hopper and rows <= _MOST_PRELOADING_ROWS and inputs % STRIP.value == 0:
-        return fit(gpu, _preloading_tile(gpu, max(rows, 8), outputs, inputs), input_bytes, output_bytes)
+    if gpu.hopper and rows <= _MOST_PRELOADING_ROWS and inputs * input_bytes % STRIP_BYTES == 0:
+        choose = _preloading_fp8_tile if scales else _preloading_tile
+        return fit(gpu, choose(gpu, max(rows, 8), outputs, inputs), input_bytes, output_bytes)
     if rows <= _FEW_ROWS.rows:
-        return fit(gpu, _FEW_ROWS, input_bytes, output_bytes)
+        return fit(gpu, _FEW_FP8_ROWS if scales else _FEW_ROWS, input_bytes, output_bytes)
+    tiles = _MANY_ROWS if scales is None else _MANY_FP8_ROWS if gpu.hopper else _PORTABLE_FP8
+    if scales and scales.scaling == "blocks" and not scales.uniform:
+        tiles = [tile for tile in tiles if tile.outputs <= BLOCK.value]
 
     def cost(tile: Tile) -> int:
         waves = cdiv(cdiv(rows, tile.rows) * cdiv(outputs, tile.outputs), gpu.processors)
-        loads = tile.rows + tile.outputs
-        return int(waves * (max(tile.rows * tile.outputs, _BARE_LOAD_COST * loads) + _HIDDEN_LOAD_COST * loads))
+        loads, hidden_cost = tile.rows + tile.outputs, _HIDDEN_FP8_LOAD_COST if scales else _HIDDEN_LOAD_COST
+        return int(waves * (max(tile.rows * tile.outputs, _BARE_LOAD_COST * loads) + hidden_cost * loads))
 
-    fitted = [fit(gpu, tile, input_bytes, output_bytes) for tile in _MANY_ROWS]
+    fitted = [fit(gpu, tile, input_bytes, output_bytes) for tile in tiles]
     return min((tile for tile in fitted if tile.stages >= 3), key=cost)

@@ -35,6 +35,6 @@ def await_full(ring: tl.tensor, turn: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def give_back(ring: tl.tensor, stage: tl.tensor) -> None:
+def give_back(ring: tl.tensor, stage: tl.tensor, wanted: tl.tensor = True) -> None:
     sync_warps()
-    mbarrier.arrive(ring[1].index(stage))
+    mbarrier.arrive(ring[1].index(stage), pred=wanted)
