@@ -49,11 +49,34 @@ def llama3(hidden: int, mlp: int, layers: int, rope_factor: float, tied: bool) -
     }
 
 
+def qwen3_fp8(hidden: int, mlp: int, layers: int, heads: int) -> dict[str, Any]:
+    return {
+        "architectures": ["Qwen3ForCausalLM"],
+        "dtype": "bfloat16",
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "rope_theta": 1000000.0,
+        "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    }
+
+
+LLAMA_8B = llama3(hidden=4096, mlp=14336, layers=32, rope_factor=8.0, tied=False)
 CONFIGS = {
-    "Llama-3.1-8B": llama3(hidden=4096, mlp=14336, layers=32, rope_factor=8.0, tied=False),
+    "Llama-3.1-8B": LLAMA_8B,
+    # With fixed scales for the inputs, like NVIDIA's checkpoint.
+    "Llama-3.1-8B-FP8": LLAMA_8B | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}},
+    "Qwen3-8B-FP8": qwen3_fp8(hidden=4096, mlp=12288, layers=36, heads=32),
+    "Qwen3-32B-FP8": qwen3_fp8(hidden=5120, mlp=25600, layers=64, heads=64),
     "Llama-3.2-1B": llama3(hidden=2048, mlp=8192, layers=16, rope_factor=32.0, tied=True),
     "tiny": llama3(hidden=512, mlp=256, layers=1, rope_factor=8.0, tied=True) | {"vocab_size": 1024},
 }
+MODEL_OPTIONS = {"Llama-3.1-8B-FP8": {"kv_cache_config": {"dtype": "fp8"}}}
+NO_DRAFTS = {"speculative_config": {"max_draft_len": 0}}  # random weights fall into loops that a drafter would guess
 
 
 class Row(NamedTuple):
@@ -64,10 +87,15 @@ class Row(NamedTuple):
 ROWS = {
     "G1": Row("Llama-3.1-8B", Workload(input_len=128, output_len=512, requests=1, concurrency=1)),
     "G2": Row("Llama-3.2-1B", Workload(input_len=32, output_len=128, requests=4, concurrency=1)),
+    "G3": Row("Qwen3-8B-FP8", Workload(input_len=256, output_len=256, requests=4, concurrency=4)),
+    "G4": Row("Llama-3.1-8B-FP8", Workload(input_len=128, output_len=128, requests=2048, concurrency=2048)),
+    "G5": Row("Llama-3.1-8B-FP8", Workload(input_len=1000, output_len=1000, requests=448, concurrency=448)),
+    "G6": Row("Llama-3.1-8B-FP8", Workload(input_len=2048, output_len=128, requests=384, concurrency=384)),
     "G7": Row("Llama-3.1-8B", Workload(input_len=128, output_len=128, requests=2048, concurrency=2048)),
     "G8": Row("Llama-3.1-8B", Workload(64, 256, requests=256, concurrency=256, prefix_len=8192, prefixes=4)),
     "G9": Row("Llama-3.2-1B", Workload(input_len=128, output_len=512, requests=512, concurrency=512)),
     "G10": Row("Llama-3.1-8B", Workload(input_len=1, output_len=1, requests=1, concurrency=1)),
+    "32B": Row("Qwen3-32B-FP8", Workload(input_len=128, output_len=128, requests=1, concurrency=1)),
     "smoke": Row("tiny", Workload(input_len=16, output_len=16, requests=8, concurrency=8)),
 }
 DEFAULT_ROWS = ["G1", "G2", "G7"]
@@ -127,7 +155,13 @@ async def time_http(folder: str, vocab_size: int, direct: list[Report]) -> None:
 
 
 def run_model(model: str, rows: list[str], arguments: argparse.Namespace) -> dict[str, list[Report]]:
-    options = {"device": "cuda", "load_format": "dummy", **arguments.options}
+    options = {
+        "device": "cuda",
+        "load_format": "dummy",
+        **NO_DRAFTS,
+        **MODEL_OPTIONS.get(model, {}),
+        **arguments.options,
+    }
     results: dict[str, list[Report]] = {row: [] for row in rows if row != "G10"}
     with model_folder(model) as folder:
         Path(folder, "options.yaml").write_text(json.dumps(options))
