@@ -10,9 +10,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ekiden.worker.kernels.cuda.epilogue import activate, place_tile, store
 from ekiden.worker.kernels.cuda.fp8 import Rounded, WeightScales, add_block, load_scales, scale_sums
+from ekiden.worker.kernels.cuda.hopper.many_rows import REGISTERS, many_rows
 from ekiden.worker.kernels.cuda.hopper.matmul import preloading
 from ekiden.worker.kernels.cuda.hopper.operands import scale_tiles, strips
-from ekiden.worker.kernels.cuda.hopper.many_rows import REGISTERS, many_rows
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch, await_inputs
 from ekiden.worker.kernels.cuda.tiles import choose_tile
 
