@@ -1,4 +1,4 @@
-"""Times Ekiden and its CPU peers in turn over HTTP, on SmolLM2-135M-Instruct in bfloat16.
+"""Times Ekiden and its CPU peers in turn over HTTP, on SmolLM2-135M-Instruct in bfloat16 or with 8-bit weights.
 
     benchmarks/setup_peers                       once
     .venv/bin/python benchmarks/cpu.py [ROW ...]
@@ -28,7 +28,9 @@ from rich.console import Console
 from rich.table import Table
 from servers import COMMANDS, MODEL, serving
 
+from ekiden.core.config import parse_options
 from ekiden.core.errors import EkidenError
+from ekiden.core.spec import apply_options
 from ekiden.tools.bench.report import Report, summarize
 from ekiden.tools.bench.roofline import Ceilings, Roofline, measure_ceilings
 from ekiden.tools.bench.run import read_spec
@@ -37,6 +39,18 @@ from ekiden.worker.machine import usable_cores
 
 DTYPE = "bfloat16"
 MAX_FOREIGN_CORES = 0.1
+ENGINES = list(COMMANDS)
+
+
+def int8_command(engine: str, port: int, workload: Workload) -> list[object]:
+    """Ekiden rounds its weights as it loads them, and the peers have a second copy of the model."""
+    words = COMMANDS[engine](port, workload)
+    if engine == "ekiden":
+        return [*words, "--quantization", "int8"]
+    return [word.with_stem("model-int8") if isinstance(word, Path) and word.stem == "model" else word for word in words]
+
+
+COMMANDS.update({f"{engine}-int8": partial(int8_command, engine) for engine in ENGINES})
 
 
 class Rate(NamedTuple):
@@ -60,11 +74,15 @@ class Row(NamedTuple):
     title: str
     workload: Workload
     rate: Callable[[Report], Rate]
+    quantization: str | None = None
 
 
+ONE_STREAM, PREFILL = Workload(128, 128, requests=2, concurrency=1), Workload(1024, 1, requests=3, concurrency=1)
 ROWS = {
-    "C1": Row("one stream, 128 / 128, decoding", Workload(128, 128, requests=2, concurrency=1), decode_rate),
-    "C3": Row("prefill of 1,024", Workload(1024, 1, requests=3, concurrency=1), prefill_rate),
+    "C1": Row("one stream, 128 / 128, decoding", ONE_STREAM, decode_rate),
+    "C2": Row("one stream, 8-bit weights", ONE_STREAM, decode_rate, "int8"),
+    "C3": Row("prefill of 1,024", PREFILL, prefill_rate),
+    "C3-int8": Row("prefill of 1,024, 8-bit weights", PREFILL, prefill_rate, "int8"),
     "C4": Row("32 streams, 64 requests, 128 / 128", Workload(128, 128, requests=64, concurrency=32), output_rate),
     "C5": Row("16 streams, 1024 / 128", Workload(1024, 128, requests=16, concurrency=16), output_rate),
 }
@@ -87,10 +105,12 @@ def warning_if_disturbed(name: str) -> Iterator[None]:
 
 
 async def time_row(name: str, engines: list[str], repeats: int, vocab_size: int) -> dict[str, list[list[Timing]]]:
-    workload = ROWS[name].workload
+    workload, suffix = ROWS[name].workload, f"-{ROWS[name].quantization}" if ROWS[name].quantization else ""
     runs: dict[str, list[list[Timing]]] = {engine: [] for engine in engines}
     async with AsyncExitStack() as stack:
-        servers = {engine: (await stack.enter_async_context(serving(engine, workload)))[0] for engine in engines}
+        servers = {
+            engine: (await stack.enter_async_context(serving(engine + suffix, workload)))[0] for engine in engines
+        }
         for seed in range(repeats):
             for engine, server in servers.items():
                 await asyncio.sleep(0.3)  # the last engine's threads spin for a while before they sleep
@@ -136,10 +156,11 @@ def time_speeds(names: list[str], engines: list[str], repeats: int) -> dict[str,
         with warning_if_disturbed(name):
             timings[name] = uvloop.run(time_row(name, engines, repeats, spec.vocab_size))
     best = Ceilings(max(one.read_gb_per_s for one in seen), max(one.matmul_gflop_per_s for one in seen))
-    roofline = Roofline(spec, DTYPE, best)
+    specs = {name: apply_options(spec, parse_options({"quantization": ROWS[name].quantization})) for name in names}
+    rooflines = {name: Roofline(specs[name], DTYPE, best) for name in names}
     return {
         name: {
-            engine: [summarize(ROWS[name].workload, seed, run, roofline) for seed, run in enumerate(runs)]
+            engine: [summarize(ROWS[name].workload, seed, run, rooflines[name]) for seed, run in enumerate(runs)]
             for engine, runs in timings[name].items()
         }
         for name in names
@@ -150,7 +171,7 @@ def main() -> None:
     every_row = [*ROWS, *START_ROWS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", default=every_row, help=f"of {' '.join(every_row)}; default all")
-    parser.add_argument("--engines", nargs="+", choices=COMMANDS, default=list(COMMANDS), help="default all")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="default all")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each row; default %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run's figures here")
     arguments = parser.parse_args()

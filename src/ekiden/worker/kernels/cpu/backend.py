@@ -218,7 +218,7 @@ class CpuBackend(Backend[Packed]):
         """A matmul, after rounding its inputs if the weights are int8."""
         keep, stored, entries = self._keep, _name(matrix.strips.dtype), []
         if matrix.scales is not None:
-            rounded = self._scratch("rounded", torch.int8, len(x), matrix.depth // GROUP * GROUP_BYTES)
+            rounded = self._scratch("rounded", torch.int8, len(x), matrix.depth // GROUP * GROUP_BYTES + 4)
             quantize = program.Quantize(keep(x), rounded.data_ptr(), x.shape[1])
             entries.append(self._entry(quantize, sorting.place_count, stored=stored))
             x = rounded

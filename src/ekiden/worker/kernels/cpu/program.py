@@ -9,7 +9,7 @@ dot instruction takes two terms at once, 4 for int8, and otherwise 1. An FP8 cac
 layout depends on the CPU.
 
 Int8 weights are stored plus 128, as the dot instruction takes one side unsigned. A row of their inputs is cut into
-groups: `GROUP` int8, their float32 scale, and -128 times their sum as int32, which takes the 128 back out.
+groups, each `GROUP` int8 and their float32 scale. After them comes a float32 that takes the 128 back out of a sum.
 """
 
 import struct
@@ -20,7 +20,7 @@ LANES = 16
 PANEL = 2 * LANES
 ENTRY_BYTES = 256
 GROUP = 64
-GROUP_BYTES = GROUP + 8
+GROUP_BYTES = GROUP + 4
 SEGMENT = 128  # the most tokens that attention takes at once: a multiple of every page size
 SILU, GELU_TANH = 1, 2
 

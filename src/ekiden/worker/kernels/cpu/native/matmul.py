@@ -66,9 +66,9 @@ def matmul(op: Matmul, task: Task) -> None:
             _part(op, rows, x, panel, np.int64(0), op.depth, ahead, sums)
             fetched += share
         if address_of(op.unrounded_out):
-            _finish(op, number, sums, rows, op.unrounded_out + (row * op.width + column), op.width - column)
+            _finish(op, number, x, sums, rows, op.unrounded_out + (row * op.width + column), op.width - column)
         else:
-            _finish(op, number, sums, rows, op.out + (row * op.width + column), op.width - column)
+            _finish(op, number, x, sums, rows, op.out + (row * op.width + column), op.width - column)
 
 
 @inlined
@@ -110,10 +110,12 @@ def _next_panel(op: Matmul, task: Task) -> Pointer:
 
 
 @inlined
-def _finish(op: Matmul, panel: int, sums: Pointer, rows: int, out: Pointer, columns: int) -> None:
+def _finish(op: Matmul, panel: int, x: Pointer, sums: Pointer, rows: int, out: Pointer, columns: int) -> None:
     for row in range(rows):
         left, right = load(sums + row * PANEL), load(sums + (row * PANEL + LANES))
         if is_quantized(op.x):
+            correction = pointer_to(address_of(x + (row + 1) * op.x_stride), np.float32)[-1]
+            left, right = left + correction, right + correction
             left, right = left * load(op.scales + panel * PANEL), right * load(op.scales + (panel * PANEL + LANES))
         if address_of(op.bias):
             left, right = left + load(op.bias + panel * PANEL), right + load(op.bias + (panel * PANEL + LANES))

@@ -94,23 +94,30 @@ def add_norm(op: AddNorm, row: int, _: Task) -> None:
 @kernel
 def quantize(op: Quantize, row: int, _: Task) -> None:
     """Each group has its own scale, so that an outlier costs only its neighbours their precision."""
-    groups = (op.width + GROUP - 1) // GROUP
-    for group in range(groups):
-        x, left = op.x + (row * op.width + group * GROUP), op.width - group * GROUP
-        out, peaks, sums = op.out + (row * groups + group) * GROUP_BYTES, splat(LEAST_PEAK), splat(0.0)
-        for index in range(0, GROUP, LANES):
-            peaks = maximum(peaks, absolute(load_first(x + index, left - index)))
-        peak = greatest(peaks)
-        inverse = splat(np.float32(127) / peak)
-        for index in range(0, GROUP, LANES):
-            steps = load_first(x + index, left - index) * inverse
-            store(out + index, steps)
-            sums = sums + ((steps + ROUNDER) - ROUNDER)
-        # A NaN or an infinity shows in the sum, and the scale carries it on.
-        summed, trailer = total(sums), address_of(out + GROUP)
-        finite = not math.isnan(summed)
-        pointer_to(trailer, np.float32)[0] = peak * np.float32(1 / 127) if finite else summed
-        pointer_to(trailer, np.int32)[1] = -128 * int(summed) if finite else 0
+    groups, rest = (op.width + GROUP - 1) // GROUP, op.width % GROUP
+    x, out, sums = op.x + row * op.width, op.out + row * (groups * GROUP_BYTES + 4), splat(0.0)
+    for group in range(op.width // GROUP):
+        sums = sums + _quantize_group(x + group * GROUP, GROUP, out + group * GROUP_BYTES)
+    if rest:
+        sums = sums + _quantize_group(x + (op.width - rest), rest, out + (groups - 1) * GROUP_BYTES)
+    # A NaN or an infinity leaves a NaN here, and so in every product of the row.
+    pointer_to(address_of(out + groups * GROUP_BYTES), np.float32)[0] = total(sums * -128.0)
+
+
+@inlined
+def _quantize_group(x: Pointer, size: int, out: Pointer) -> Vector:
+    """Returns what the rounded numbers add up to, by lane."""
+    peaks, sums = splat(LEAST_PEAK), splat(0.0)
+    for index in range(0, GROUP, LANES):
+        peaks = maximum(peaks, absolute(load_first(x + index, size - index)))
+    peak = greatest(peaks)
+    inverse, scale = np.float32(127) / peak, peak * np.float32(1 / 127)
+    for index in range(0, GROUP, LANES):
+        steps = load_first(x + index, size - index) * inverse
+        store(out + index, steps)
+        sums = sums + ((steps + ROUNDER) - ROUNDER)
+    pointer_to(address_of(out + GROUP), np.float32)[0] = scale
+    return sums * scale
 
 
 @kernel

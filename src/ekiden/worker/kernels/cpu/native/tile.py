@@ -125,22 +125,23 @@ def _emit_int8_tile(builder: Any, dtype: Any, operands: _Operands, places: list[
             builder.store(FLOATS(None), _home(builder, operands, place), align=4)
     sums = {place: cgutils.alloca_once(builder, WORDS) for place in places}
     with cgutils.for_range_slice(builder, I64(0), operands.by.depth, I64(GROUP)) as (start, group):
-        # Past the earlier groups' trailers, a term is its own index.
+        # Past the earlier groups' scales, a term is its own index.
         operands = operands._replace(x=_at(builder, operands.x, group, I64(GROUP_BYTES - GROUP)))
         end = builder.add(start, I64(GROUP))
-
-        def from_trailer(row: int, index: int, kind: Any) -> Any:
-            trailer = builder.gep(_at(builder, operands.x, I64(row), operands.x_stride), [end])
-            field = builder.gep(builder.bitcast(trailer, kind.as_pointer()), [I64(index)])
-            return emit_splat(builder, builder.load(field))
-
-        for (row, _), register in sums.items():
-            builder.store(from_trailer(row, 1, I32), register)
+        for register in sums.values():
+            builder.store(WORDS(None), register)
         _emit_terms(builder, dtype, operands, sums, start, end)
-        scales = {row: from_trailer(row, 0, ir.FloatType()) for row, _ in places}
+        # Or LLVM would keep the floats in registers too, and spill them all about.
+        builder.asm(ir.FunctionType(ir.VoidType(), [operands.sums.type]), "", "r,~{memory}", [operands.sums], True)
+        scales = {row: _emit_scale(builder, operands, row, end) for row, _ in places}
         for place, register in sums.items():
             home, part = _home(builder, operands, place), builder.sitofp(builder.load(register), FLOATS)
             builder.store(emit_fma(builder, part, scales[place[0]], builder.load(home, align=4)), home, align=4)
+
+
+def _emit_scale(builder: Any, operands: _Operands, row: int, end: Any) -> Any:
+    scale = builder.gep(_at(builder, operands.x, I64(row), operands.x_stride), [end])
+    return emit_splat(builder, builder.load(builder.bitcast(scale, ir.FloatType().as_pointer())))
 
 
 def _emit_terms(builder: Any, dtype: Any, operands: _Operands, sums: dict[_Place, Any], start: Any, end: Any) -> None:
