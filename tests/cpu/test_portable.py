@@ -72,6 +72,6 @@ if __name__ == "__main__":
     if chosen.itemsize == 2:
         check_rounding(chosen)
     if chosen == torch.float32:
-        test_quantized.test_an_int8_product_is_that_of_inputs_rounded_by_group(200, gated=True)
+        test_quantized.test_an_int8_product_is_that_of_inputs_rounded_by_group(328, gated=True)
     if chosen == torch.float16:
         test_quantized.test_the_fp8_cache_rounds_and_widens_every_value(chosen)

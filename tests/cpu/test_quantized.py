@@ -30,14 +30,14 @@ def product(x, weight, bias, gated, scales):
         return out[: len(x)]
 
 
-@pytest.mark.parametrize(("inputs", "gated"), [(40, False), (200, True), (576, False)])
+@pytest.mark.parametrize(("inputs", "gated"), [(42, False), (328, True), (576, False)])
 def test_an_int8_product_is_that_of_inputs_rounded_by_group(inputs, gated):
     x, bias = random(ROWS, inputs), random(OUTPUTS)
     x[0], x[1, 3], x[2, 5], x[3, -1] = 0, 1000, torch.nan, torch.inf
     weight, factors = quantize(random(OUTPUTS, inputs) / inputs**0.5, Quantization("int8", "channel"))
     groups = functional.pad(x, (0, -inputs % GROUP)).unflatten(1, (-1, GROUP))
-    peaks = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10)
-    rounded = ((groups * (torch.tensor(127.0) / peaks)).round() * peaks / 127).flatten(1)[:, :inputs]
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) * (1 / 127)
+    rounded = ((groups * (1 / scales)).round() * scales).flatten(1)[:, :inputs]
     expected = rounded @ Scales(factors).widen(weight).T + bias
     if gated:
         expected = functional.silu(expected[:, : OUTPUTS // 2]) * expected[:, OUTPUTS // 2 :]

@@ -200,7 +200,8 @@ class CpuBackend(Backend[Packed]):
         self, op: program.Op, rows: int = 0, block_rows: int = _TASK_ROWS, parts: int = 1, stored: str | None = None
     ) -> Entry:
         """`rows` is the address of their number, if they are not the step's."""
-        kernel = kernel_address(type(op), self._dtype, stored or self._dtype)
+        record: type = type(op)
+        kernel = kernel_address(record, self._dtype, stored or self._dtype)
         return Entry(op, kernel, rows or self._team.rows, block_rows, parts)
 
     def _add(self, op: program.Op, rows: int = 0, block_rows: int = _TASK_ROWS, stored: str | None = None) -> None:
@@ -218,7 +219,7 @@ class CpuBackend(Backend[Packed]):
         """A matmul, after rounding its inputs if the weights are int8."""
         keep, stored, entries = self._keep, _name(matrix.strips.dtype), []
         if matrix.scales is not None:
-            rounded = self._scratch("rounded", torch.int8, len(x), matrix.depth // GROUP * GROUP_BYTES + 4)
+            rounded = self._scratch("rounded", torch.int8, len(x), -(-matrix.depth // GROUP) * GROUP_BYTES + 4)
             quantize = program.Quantize(keep(x), rounded.data_ptr(), x.shape[1])
             entries.append(self._entry(quantize, sorting.place_count, stored=stored))
             x = rounded

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ekiden.worker.kernels.cpu.program import GROUP, LANES, PANEL
+from ekiden.worker.kernels.cpu.program import LANES, PANEL, RUN
 from ekiden.worker.kernels.ops import Scales
 
 _HUGE_PAGE = 2 << 20
@@ -24,7 +24,7 @@ class Packed(NamedTuple):
     # Float32, in the order of the strips.
     scales: Tensor | None
     bias: Tensor | None
-    depth: int  # int8 is padded to whole groups
+    depth: int  # int8 is padded to whole runs
     width: int  # of the result
     panels: int  # of one expert
     gated: bool
@@ -55,7 +55,7 @@ def pack(
     outputs, inputs = weight.shape[-2:]
     int8, stack = weight.dtype == torch.int8, weight.reshape(-1, outputs, inputs)
     factors = None if scales is None else scales.weight.reshape(len(stack), outputs, -1)
-    width, depth = outputs // (2 if gated else 1), inputs + (-inputs % GROUP if int8 else 0)
+    width, depth = outputs // (2 if gated else 1), inputs + (-inputs % RUN if int8 else 0)
     panels = math.ceil(width / (LANES if gated else PANEL))
     strips = memory.zeros(len(stack), panels * PANEL, depth, dtype=torch.int8 if int8 else dtype)
     # Terms that lie together move as one word.

@@ -9,7 +9,8 @@ dot instruction takes two terms at once, 4 for int8, and otherwise 1. An FP8 cac
 layout depends on the CPU.
 
 Int8 weights are stored plus 128, as the dot instruction takes one side unsigned. A row of their inputs is cut into
-groups, each `GROUP` int8 and their float32 scale. After them comes a float32 that takes the 128 back out of a sum.
+groups, each a float32 scale and `GROUP` int8, which the sum takes a `RUN` at a time. After them comes a float32 that
+takes the 128 back out of a sum.
 """
 
 import struct
@@ -19,7 +20,7 @@ LANES = 16
 # The columns of a tile, and of a strip of weights or keys: one stream from memory is faster than two.
 PANEL = 2 * LANES
 ENTRY_BYTES = 256
-GROUP = 64
+GROUP, RUN = 128, 64
 GROUP_BYTES = GROUP + 4
 SEGMENT = 128  # the most tokens that attention takes at once: a multiple of every page size
 SILU, GELU_TANH = 1, 2

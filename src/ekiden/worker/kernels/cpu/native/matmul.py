@@ -10,6 +10,7 @@ from ekiden.worker.kernels.cpu.native.lookahead import next_history
 from ekiden.worker.kernels.cpu.native.pointers import (
     Pointer,
     address_of,
+    as_floats,
     element_bytes,
     is_quantized,
     load,
@@ -28,7 +29,7 @@ from ekiden.worker.kernels.cpu.program import GROUP, GROUP_BYTES, LANES, PANEL, 
 
 _TILE_SIZE = TILE_ROWS * PANEL
 # How many terms ahead of the reading a lone tile prefetches: enough to cover memory's latency, within the L1 cache.
-_LEAD, _INT8_LEAD = 64, 2 * GROUP
+_LEAD = 64
 # About how many elements memory delivers while a full tile takes one term.
 _PACE = 14
 # GELU is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
@@ -46,7 +47,9 @@ class _Block(NamedTuple):
 def matmul(op: Matmul, task: Task) -> None:
     sums, block, following = on_stack(op.bias, _TILE_SIZE), _block(op, task, task.block), _next_panel(op, task)
     number, column = block.first_panel + task.part, task.part * (LANES if op.activation else PANEL)
-    panel, lead = op.strips + number * PANEL * op.depth, _INT8_LEAD if is_quantized(op.x) else _LEAD
+    panel = op.strips + number * PANEL * op.depth
+    # Where a lone tile turns to prefetching the next panel. A sum of int8 can pause only between groups.
+    cut = (op.depth - GROUP) & -GROUP if is_quantized(op.x) else op.depth - _LEAD
     tiles = (block.end_row - block.first_row + TILE_ROWS - 1) // TILE_ROWS
     # Several tiles fetch a share of the next panel each, so that memory and arithmetic are busy together.
     share, fetched = (PANEL + tiles - 1) // tiles, 0
@@ -55,9 +58,8 @@ def matmul(op: Matmul, task: Task) -> None:
         if not address_of(op.unrounded_out):
             for index in range(rows):
                 prefetch_to_write(op.out + ((row + index) * op.width + column))
-        if tiles == 1 and op.depth > lead:
-            cut = op.depth - lead
-            _part(op, rows, x, panel, np.int64(0), cut, streaming(panel + lead * PANEL, PANEL), sums)
+        if tiles == 1 and cut > 0:
+            _part(op, rows, x, panel, np.int64(0), cut, streaming(panel + (op.depth - cut) * PANEL, PANEL), sums)
             _part(op, rows, x, panel, cut, op.depth, streaming(following, PANEL), sums)
         else:
             share = min(share, PANEL - fetched)
@@ -73,10 +75,10 @@ def matmul(op: Matmul, task: Task) -> None:
 
 @inlined
 def _block(op: Matmul, task: Task, index: int) -> _Block:
-    if not address_of(op.blocks):
-        return _Block(np.int64(0), task.first_row, task.end_row)
-    listed = op.blocks + 3 * index
-    return _Block(listed[0] * task.parts, np.int64(listed[1]), np.int64(listed[2]))
+    expert, first_row, end_row = 0, task.first_row, task.end_row
+    if address_of(op.blocks):
+        expert, first_row, end_row = op.blocks[3 * index], op.blocks[3 * index + 1], op.blocks[3 * index + 2]
+    return _Block(expert * task.parts, first_row, end_row)
 
 
 @inlined
@@ -114,7 +116,7 @@ def _finish(op: Matmul, panel: int, x: Pointer, sums: Pointer, rows: int, out: P
     for row in range(rows):
         left, right = load(sums + row * PANEL), load(sums + (row * PANEL + LANES))
         if is_quantized(op.x):
-            correction = pointer_to(address_of(x + (row + 1) * op.x_stride), np.float32)[-1]
+            correction = as_floats(x + (row + 1) * op.x_stride)[-1]
             left, right = left + correction, right + correction
             left, right = left * load(op.scales + panel * PANEL), right * load(op.scales + (panel * PANEL + LANES))
         if address_of(op.bias):

@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -53,6 +54,11 @@ def pointer_to(_: Any, address: Any, scalar: Any) -> Lowering:
 @intrinsic
 def retyped(_: Any, pointer: Any, like: Any) -> Lowering:
     return like(pointer, like), lambda _, builder, __, values: builder.bitcast(values[0], values[1].type)
+
+
+@inlined
+def as_floats(pointer: Pointer) -> Pointer:
+    return pointer_to(address_of(pointer), np.float32)
 
 
 @intrinsic

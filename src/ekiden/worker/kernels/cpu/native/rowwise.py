@@ -9,11 +9,11 @@ from ekiden.worker.kernels.cpu.native.pages import in_page, qkv_head
 from ekiden.worker.kernels.cpu.native.pointers import (
     Pointer,
     address_of,
+    as_floats,
     is_quantized,
     load,
     load_first,
     pair,
-    pointer_to,
     prefetch_to_write,
     retyped,
     store,
@@ -94,30 +94,23 @@ def add_norm(op: AddNorm, row: int, _: Task) -> None:
 @kernel
 def quantize(op: Quantize, row: int, _: Task) -> None:
     """Each group has its own scale, so that an outlier costs only its neighbours their precision."""
-    groups, rest = (op.width + GROUP - 1) // GROUP, op.width % GROUP
+    groups = (op.width + GROUP - 1) // GROUP
     x, out, sums = op.x + row * op.width, op.out + row * (groups * GROUP_BYTES + 4), splat(0.0)
-    for group in range(op.width // GROUP):
-        sums = sums + _quantize_group(x + group * GROUP, GROUP, out + group * GROUP_BYTES)
-    if rest:
-        sums = sums + _quantize_group(x + (op.width - rest), rest, out + (groups - 1) * GROUP_BYTES)
+    # Two passes, because the CPU overlaps short chains better than long ones.
+    for group in range(groups):
+        peaks, start = splat(LEAST_PEAK), group * GROUP
+        for index in range(start, start + GROUP, LANES):
+            peaks = maximum(peaks, absolute(load_first(x + index, op.width - index)))
+        as_floats(out + group * GROUP_BYTES)[0] = greatest(peaks) * np.float32(1 / 127)
+    for group in range(groups):
+        scale, start, in_group = as_floats(out + group * GROUP_BYTES)[0], group * GROUP, splat(0.0)
+        for index in range(0, GROUP, LANES):
+            steps = load_first(x + (start + index), op.width - start - index) * (np.float32(1) / scale)
+            store(out + (group * GROUP_BYTES + 4 + index), steps)
+            in_group = in_group + ((steps + ROUNDER) - ROUNDER)
+        sums = fma(in_group, scale, sums)
     # A NaN or an infinity leaves a NaN here, and so in every product of the row.
-    pointer_to(address_of(out + groups * GROUP_BYTES), np.float32)[0] = total(sums * -128.0)
-
-
-@inlined
-def _quantize_group(x: Pointer, size: int, out: Pointer) -> Vector:
-    """Returns what the rounded numbers add up to, by lane."""
-    peaks, sums = splat(LEAST_PEAK), splat(0.0)
-    for index in range(0, GROUP, LANES):
-        peaks = maximum(peaks, absolute(load_first(x + index, size - index)))
-    peak = greatest(peaks)
-    inverse, scale = np.float32(127) / peak, peak * np.float32(1 / 127)
-    for index in range(0, GROUP, LANES):
-        steps = load_first(x + index, size - index) * inverse
-        store(out + index, steps)
-        sums = sums + ((steps + ROUNDER) - ROUNDER)
-    pointer_to(address_of(out + GROUP), np.float32)[0] = scale
-    return sums * scale
+    as_floats(out + groups * GROUP_BYTES)[0] = total(sums * -128.0)
 
 
 @kernel

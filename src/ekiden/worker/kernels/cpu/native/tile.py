@@ -30,7 +30,7 @@ from ekiden.worker.kernels.cpu.native.target import (
     kernel,
 )
 from ekiden.worker.kernels.cpu.native.vectors import FLOATS, WORDS, constant, emit_fma, emit_splat
-from ekiden.worker.kernels.cpu.program import GROUP, GROUP_BYTES, LANES
+from ekiden.worker.kernels.cpu.program import GROUP, GROUP_BYTES, LANES, RUN
 
 # A vector of sums: its row, and which half of the columns.
 _Place = tuple[int, int]
@@ -42,7 +42,7 @@ class Factors(NamedTuple):
     left: Pointer
     right: Pointer
     strip_columns: int
-    depth: int  # if it is odd, the whole of the last pair is read; whole groups for int8
+    depth: int  # if it is odd, the whole of the last pair is read; for int8, whole runs
 
 
 class Prefetch(NamedTuple):
@@ -125,23 +125,30 @@ def _emit_int8_tile(builder: Any, dtype: Any, operands: _Operands, places: list[
             builder.store(FLOATS(None), _home(builder, operands, place), align=4)
     sums = {place: cgutils.alloca_once(builder, WORDS) for place in places}
     with cgutils.for_range_slice(builder, I64(0), operands.by.depth, I64(GROUP)) as (start, group):
-        # Past the earlier groups' scales, a term is its own index.
-        operands = operands._replace(x=_at(builder, operands.x, group, I64(GROUP_BYTES - GROUP)))
-        end = builder.add(start, I64(GROUP))
+        # Past the scales, a term is its own index.
+        x = _at(builder, operands.x, builder.add(group, I64(1)), I64(GROUP_BYTES - GROUP))
+        operands, end = operands._replace(x=x), builder.add(start, I64(GROUP))
+        end = builder.select(builder.icmp_signed("<", end, operands.by.depth), end, operands.by.depth)
         for register in sums.values():
             builder.store(WORDS(None), register)
-        _emit_terms(builder, dtype, operands, sums, start, end)
+        # The last group may be short, and the end of a loop whose length varies is mispredicted.
+        with cgutils.for_range_slice(builder, start, end, I64(RUN)) as (run, _):
+            _emit_terms(builder, dtype, operands, sums, run, builder.add(run, I64(RUN), flags=["nsw"]))
+            latch = builder.block
+        _forbid_unrolling(builder.module, latch.terminator)
         # Or LLVM would keep the floats in registers too, and spill them all about.
         builder.asm(ir.FunctionType(ir.VoidType(), [operands.sums.type]), "", "r,~{memory}", [operands.sums], True)
-        scales = {row: _emit_scale(builder, operands, row, end) for row, _ in places}
+        scales = {row: _emit_scale(builder, operands, row, start) for row, _ in places}
         for place, register in sums.items():
             home, part = _home(builder, operands, place), builder.sitofp(builder.load(register), FLOATS)
             builder.store(emit_fma(builder, part, scales[place[0]], builder.load(home, align=4)), home, align=4)
 
 
-def _emit_scale(builder: Any, operands: _Operands, row: int, end: Any) -> Any:
-    scale = builder.gep(_at(builder, operands.x, I64(row), operands.x_stride), [end])
-    return emit_splat(builder, builder.load(builder.bitcast(scale, ir.FloatType().as_pointer())))
+def _emit_scale(builder: Any, operands: _Operands, row: int, start: Any) -> Any:
+    first = builder.gep(_at(builder, operands.x, I64(row), operands.x_stride), [start])
+    return emit_splat(
+        builder, builder.load(builder.gep(builder.bitcast(first, ir.FloatType().as_pointer()), [I64(-1)]))
+    )
 
 
 def _emit_terms(builder: Any, dtype: Any, operands: _Operands, sums: dict[_Place, Any], start: Any, end: Any) -> None:
