@@ -37,8 +37,9 @@ def test_near_the_reference_and_the_same_bits_in_any_steps(shape):
     for got, expected in zip(plain, Attention("reference", setup).run(sequences, whole), strict=True):
         assert error(got, expected) < 1e-2
 
-    # Chunks, then decoding beside another sequence, then a draft.
-    steps = [*chunks(0, length - tail - 3, 101), *[{1: 1, 0: 1}] * tail, {0: 3}]
+    # Chunks, then decoding beside another sequence, then drafts.
+    drafts = [{0: 7}, {0: 16}] if HAS_GPU else [{0: 7}]
+    steps = [*chunks(0, length - tail - sum(step[0] for step in drafts), 101), *[{1: 1, 0: 1}] * tail, *drafts]
     other_pages = Attention("cuda", setup._replace(tokens_per_block=32 if block > 32 else 64))
     for ops in (attention, other_pages) if HAS_GPU else (other_pages,):
         assert all(map(torch.equal, ops.run(sequences, steps), plain))

@@ -46,10 +46,10 @@ def test_random_steps(block, window):
     rng, shared = np.random.default_rng(block), 0
     for sequences in [1, 2, 3, 9, 40, 150] * 3:
         setup = Setup(None, None, None, 1, block, 8192, sequences, POSITIONS)
-        cutter = Cutter(setup, window, Width(4, 32, 4), Width(32, 16, 8))
+        cutter = Cutter(setup, window, Width(4, 32, 4))
         batch, pages = random_step(rng, sequences, block)
         cutter.note_pages(*np.indices(pages[:sequences].shape).reshape(2, -1), pages[:sequences].ravel())
-        work = cutter.cut(batch)
+        work = cutter.cut(batch, Width(32, 16, 8))
         shared += cutter.shared_parts
         assert sum(array.size for array in work) <= cutter.most_words(len(batch.tokens))
         assert work.wide[:, 1].max(initial=0) <= 32 and work.narrow[:, 1].max(initial=0) <= 4

@@ -78,7 +78,7 @@ def attend(
         query_at = qkv + ((row * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + column
         queries = strands.of_queries(tl.load(query_at, live[:, None] & in_head, 0.0), FP8, WARP_GROUPS)
         if WARP_GROUPS:
-            # Such a program has its processor to itself, so nothing else would hide the wait for its next queries.
+            # Too few such programs share a processor to hide each other's wait for their next queries.
             later = tl.minimum(_deal(turn + tl.num_programs(0), count), count - 1)
             _prefetch_queries(qkv, members, pieces, later, line, HEADS, KV_HEADS, DIM, PADDED_DIM)
         ones = tl.full((KEY_TILE, 16), 1.0, queries[0].dtype)

@@ -16,7 +16,7 @@ from ekiden.worker.kernels.cuda.launch import Launch, load_together
 from ekiden.worker.kernels.cuda.matmul import Linear
 from ekiden.worker.kernels.cuda.mixture import Mixture
 from ekiden.worker.kernels.cuda.paged import PagedOps
-from ekiden.worker.kernels.cuda.step import Needs, StepInputs, bucket_sizes
+from ekiden.worker.kernels.cuda.step import Needs, bucket_sizes
 from ekiden.worker.kernels.ops import Batch, Cache, Ints, Scales, Scores, Setup
 
 # A kernel with no work costs a microsecond or two. Small steps are captured without those as well.
@@ -34,7 +34,7 @@ class CudaBackend(PagedOps):
             raise StartupError("the cuda kernels need compute capability 8.0 or later; try kernels: reference")
         super().__init__(setup)
         self._sizes = bucket_sizes(setup.max_rows)
-        self._inputs = [StepInputs(setup, list(self.cutters.values()), size) for size in self._sizes]
+        self._inputs = [self._step_inputs(size) for size in self._sizes]
         self._mixture = setup.spec.experts and Mixture(setup, setup.spec.experts, self._gpu)
         # Only a row of the step can have logits.
         self._head = Head(setup, self._gpu, min(self.max_logit_rows, setup.max_rows))

@@ -11,11 +11,11 @@ from torch import Tensor
 from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.cuda import attention, rotary
 from ekiden.worker.kernels.cuda.attention_steps import PART_EXTRA
-from ekiden.worker.kernels.cuda.attention_tiles import attention_tiles
+from ekiden.worker.kernels.cuda.attention_tiles import AttentionTile, narrow_tile, wide_tile
 from ekiden.worker.kernels.cuda.dense import DenseOps
 from ekiden.worker.kernels.cuda.matmul import absorb_rope_write
 from ekiden.worker.kernels.cuda.pieces import Cutter, Width
-from ekiden.worker.kernels.cuda.step import Needs
+from ekiden.worker.kernels.cuda.step import Needs, StepInputs
 from ekiden.worker.kernels.ops import CachedLayer, Ints, QkNorm, Setup
 from ekiden.worker.kernels.transfer import upload
 
@@ -30,15 +30,10 @@ class PagedOps(DenseOps):
         spec = setup.spec
         # Each of an FP8 cache's two strands needs the 16 columns of a matrix instruction.
         self._padded_dim = max(triton.next_power_of_2(spec.head_dim), 32 if setup.fp8_cache else 16)
-        group = spec.heads // spec.kv_heads
-        narrow, wide = attention_tiles(self._gpu, group, self._padded_dim, setup.dtype, setup.fp8_cache)
-        self._tiles = {Needs.NARROW: narrow, Needs.WIDE: wide}
-        parallel = max(self._gpu.processors // spec.kv_heads, 1)
-        widths = [
-            Width(tile.lines // group, tile.side_by_side * parallel, short) for tile, short in ((narrow, 4), (wide, 8))
-        ]
-        self._windows = setup.layout.windows
-        self.cutters = {window: Cutter(setup, window, *widths) for window in dict.fromkeys(self._windows)}
+        self._group = spec.heads // spec.kv_heads
+        self._narrow = narrow_tile(self._group, self._padded_dim, setup.dtype, setup.fp8_cache)
+        self._windows, narrow = setup.layout.windows, self._width(self._narrow, short=4)
+        self.cutters = {window: Cutter(setup, window, narrow) for window in dict.fromkeys(self._windows)}
         self._segment_ends = {
             window: upload(np.append(cutter.bounds[1:].repeat(np.diff(cutter.bounds)), cutter.bounds[-1]), setup.device)
             for window, cutter in self.cutters.items()
@@ -63,11 +58,11 @@ class PagedOps(DenseOps):
             )  # fmt: skip
 
     def attention(self, qkv: Tensor, layer: CachedLayer, out: Tensor) -> None:
-        step, spec, cutter = self._step, self.setup.spec, self.cutters[layer.window]
+        step, spec, wide = self._step, self.setup.spec, self._wide(self._step.size)
         spans, sequences = step.spans[layer.window], min(step.size, self.setup.max_sequences)
-        if min(step.size, cutter.wide.tokens) > cutter.narrow.tokens:
-            self._attend(Needs.WIDE, 0, spans.wide, qkv, layer, out)
-        self._attend(Needs.NARROW, sequences, spans.narrow, qkv, layer, out)
+        if min(step.size, step.wide.tokens) > self.cutters[layer.window].narrow.tokens:
+            self._attend(Needs.WIDE, wide, 0, spans.wide, qkv, layer, out)
+        self._attend(Needs.NARROW, self._narrow, sequences, spans.narrow, qkv, layer, out)
         # Without a register count to aim for, the assembler would wait for each of the join's loads in turn.
         self._add(
             attention.join, (triton.cdiv(spec.heads, JOINED_HEADS), min(step.size, self._gpu.processors)),
@@ -75,9 +70,11 @@ class PagedOps(DenseOps):
             HEADS=spec.heads, LINES=JOINED_HEADS, maxnreg=128, **self._dims(),
         )  # fmt: skip
 
-    def _attend(self, level: Needs, pieces: int, span: Tensor, qkv: Tensor, layer: CachedLayer, out: Tensor) -> None:
+    def _attend(
+        self, level: Needs, tile: AttentionTile, pieces: int, span: Tensor, qkv: Tensor, layer: CachedLayer, out: Tensor
+    ) -> None:
         """Programs loop over their work. There are enough to fill the GPU, and at least one for each of `pieces`."""
-        spec, tile, (key_scale, value_scale) = self.setup.spec, self._tiles[level], self._scales(layer)
+        spec, (key_scale, value_scale) = self.setup.spec, self._scales(layer)
         slices = triton.cdiv(spec.head_dim, tile.columns)
         self._add(
             attention.attend, (max(pieces * spec.kv_heads, tile.side_by_side * self._gpu.processors // slices), slices),
@@ -86,6 +83,16 @@ class PagedOps(DenseOps):
             WINDOWED=layer.window is not None, FIRST_KEY=layer.first_key, LINES=tile.lines, COLUMNS=tile.columns,
             num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, **self._dims(), **self._paging(),
         )  # fmt: skip
+
+    def _step_inputs(self, size: int) -> StepInputs:
+        return StepInputs(self.setup, list(self.cutters.values()), self._width(self._wide(size), short=8), size)
+
+    def _wide(self, rows: int) -> AttentionTile:
+        return wide_tile(self._gpu, self._narrow, self.setup.dtype, self.setup.fp8_cache, rows)
+
+    def _width(self, tile: AttentionTile, short: int) -> Width:
+        parallel = max(self._gpu.processors // self.setup.spec.kv_heads, 1)
+        return Width(tile.lines // self._group, tile.side_by_side * parallel, short)
 
     def _pages(self, layer: CachedLayer) -> tuple[Tensor, Tensor]:
         """The layer's page table, and its part of the first page."""

@@ -56,9 +56,9 @@ def segment_bounds(positions: int, window: Window) -> Ints:
 class Cutter:
     """For all the layers that have one window."""
 
-    def __init__(self, setup: Setup, window: Window, narrow: Width, wide: Width) -> None:
+    def __init__(self, setup: Setup, window: Window, narrow: Width) -> None:
         self.bounds = segment_bounds(setup.max_positions, window)
-        self.window, self.narrow, self.wide = window, narrow, wide
+        self.window, self.narrow = window, narrow
         self.max_parts = min(_MAX_PARTS, _PARTS_PER_SEQUENCE * setup.max_sequences)
         self.shared_parts = 0  # that were read together with another sequence's, and so cost no read
         # A page stands for all the tokens up to its end, so sequences share a segment if they share its last page.
@@ -74,26 +74,26 @@ class Cutter:
     def most_words(self, rows: int) -> int:
         return int(rows * (PIECE_WORDS + JOIN_WORDS).value + self.max_parts * (PIECE_WORDS + MEMBER_WORDS).value)
 
-    def cut(self, batch: Batch) -> Work:
-        pieces = _whole_histories(batch, self.narrow.tokens, self.wide.tokens, self.window)
+    def cut(self, batch: Batch, wide: Width) -> Work:
+        pieces = _whole_histories(batch, self.narrow.tokens, wide.tokens, self.window)
         members = joins = _NOTHING
         tiles = pieces[:, _END_TILE] - pieces[:, _FIRST_TILE]
-        split = self._too_long(pieces, tiles) | self._worth_sharing(pieces, tiles)
+        split = self._too_long(pieces, tiles, wide) | self._worth_sharing(pieces, tiles)
         if split.any():
             first_segments, counts = self._parts_of(pieces, tiles)
             split &= (counts * pieces[:, _TOKENS] * split).cumsum() <= self.max_parts
-            parts, members, joins = self._split(pieces[split], first_segments[split], counts[split])
+            parts, members, joins = self._split(pieces[split], first_segments[split], counts[split], wide)
             pieces = np.concatenate([pieces[~split], parts])
         # Longest first, so that the GPU does not end on a long one.
         pieces = pieces[(pieces[:, _FIRST_TILE] - pieces[:, _END_TILE]).argsort(kind="stable")]
         is_wide = pieces[:, _TOKENS] > self.narrow.tokens
         return Work(members, pieces[is_wide], pieces[~is_wide], joins)
 
-    def _too_long(self, pieces: Ints, tiles: Array) -> Array:
+    def _too_long(self, pieces: Ints, tiles: Array, wide: Width) -> Array:
         """The histories that would keep the other processors waiting."""
         is_wide = pieces[:, _TOKENS] > self.narrow.tokens
         wide_tiles = int(tiles @ is_wide)
-        wide_limit = max(3 * wide_tiles // (2 * self.wide.parallel), self.wide.short)
+        wide_limit = max(3 * wide_tiles // (2 * wide.parallel), wide.short)
         narrow_limit = max(2 * (int(tiles.sum()) - wide_tiles) // self.narrow.parallel, self.narrow.short)
         return tiles > np.where(is_wide, wide_limit, narrow_limit)
 
@@ -124,7 +124,7 @@ class Cutter:
         first_segments = self.bounds.searchsorted(pieces[:, _FIRST_TILE] + leads - 1) - 1
         return first_segments, self.bounds.searchsorted(pieces[:, _END_TILE]) - first_segments
 
-    def _split(self, whole: Ints, first_segments: Array, counts: Array) -> tuple[Ints, Ints, Ints]:
+    def _split(self, whole: Ints, first_segments: Array, counts: Array, wide: Width) -> tuple[Ints, Ints, Ints]:
         """A piece for each part of these histories, with the members and the joins."""
         tokens = whole[:, _TOKENS]
         part_counts = counts.repeat(tokens)
@@ -141,7 +141,7 @@ class Cutter:
         if self.window:
             # A part in which a window starts is its token's alone. The rest need no mask, whoever joins them.
             labels[pieces[:, _OLDEST] >= np.maximum(pieces[:, _FIRST_TILE] * KEY_TILE.value, 1)] = -1
-            pieces[labels >= 0, _OLDEST] = -self.wide.tokens
+            pieces[labels >= 0, _OLDEST] = -wide.tokens
         order = labels.argsort(kind="stable")
         owners, places, labels, pieces = owners[order], places[order], labels[order], pieces[order]
         sizes = pieces[:, _TOKENS]
@@ -150,7 +150,7 @@ class Cutter:
 
         # Neighbours with equal labels become one piece. Its first member's position lies past all of its keys.
         run_starts = np.flatnonzero((labels < 0) | (np.diff(labels, prepend=-1) != 0))
-        leaders = np.flatnonzero(_ranges(np.diff(run_starts, append=len(labels))) % self.wide.tokens == 0)
+        leaders = np.flatnonzero(_ranges(np.diff(run_starts, append=len(labels))) % wide.tokens == 0)
         first_members = (sizes.cumsum() - sizes)[leaders]
         self.shared_parts += len(pieces) - len(leaders)
         pieces = pieces[leaders]

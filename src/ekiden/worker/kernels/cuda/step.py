@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ekiden.worker.kernels.cuda.pieces import Cutter
+from ekiden.worker.kernels.cuda.pieces import Cutter, Width
 from ekiden.worker.kernels.ops import Batch, Ints, Setup
 
 
@@ -40,8 +40,8 @@ class Spans(NamedTuple):
 class StepInputs:
     """For the steps of up to `size` rows. One copy fills it."""
 
-    def __init__(self, setup: Setup, cutters: list[Cutter], size: int) -> None:
-        self.size, self._cutters = size, cutters
+    def __init__(self, setup: Setup, cutters: list[Cutter], wide: Width, size: int) -> None:
+        self.size, self.wide, self._cutters = size, wide, cutters
         self._tasks_per_row = setup.spec.experts.active if setup.spec.experts else 0
         # Every field starts at a multiple of 16 bytes, or Triton would compile a variant for it.
         self._starts = [0, *accumulate([4] * (2 + 3 * len(cutters)) + [-(-size // 4) * 4] * 3)]
@@ -55,7 +55,7 @@ class StepInputs:
         header = [len(batch.tokens), 0, 0, 0, len(batch.tokens) * self._tasks_per_row, 0, 0, 0]
         arrays, end, needs = list[Ints](), 0, Needs.NARROW
         for cutter in self._cutters:
-            work = cutter.cut(batch)
+            work = cutter.cut(batch, self.wide)
             members, end = end, end + work.members.size
             for array in work[1:]:
                 header += end, len(array), members, 0
