@@ -123,6 +123,29 @@ def test_a_much_longer_prefix_is_fetched_from_a_peer_that_is_not_busy(holder, qu
     assert router.route(submit()).fetch == (max_tokens and FetchOrder(Peer("b", "at b"), max_tokens))
 
 
+def test_a_long_prefix_is_worth_one_step_of_a_busy_peer():
+    prompt = list(range(4000))
+    router = make(worker("a"), worker("b", cached=prompt[:3200]))
+    router.members["b"].queued_tokens = 100_000
+    assert router.route(submit(prompt)).fetch == FetchOrder(Peer("b", "at b"), 3200)
+
+
+@pytest.mark.parametrize(
+    ("load", "expected"),
+    [
+        ({"queued_tokens": 1500}, "warm"),
+        ({"queued_tokens": 1700}, "cold"),
+        ({"tokens": 13_000}, "cold"),
+        ({"requests": 7}, "cold"),
+    ],
+)
+def test_a_prefix_is_weighed_against_the_load(load, expected):
+    router = make(worker("cold"), worker("warm", cached=PROMPT[:800]))
+    for name, value in load.items():
+        setattr(router.members["warm"], name, value)
+    assert choose(router) == expected
+
+
 def test_only_workers_that_hold_the_whole_reply_are_candidates():
     router = make(worker("small", cached=PROMPT, longest=1007), worker("unchunked", max_prompt_len=999), worker("big"))
     assert {choose(router) for _ in range(5)} == {"big"}

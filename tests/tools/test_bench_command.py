@@ -8,6 +8,8 @@ import time
 import psutil
 import pytest
 
+from ekiden.tools.simulate.fit import fit, read_reports
+
 EKIDEN = [sys.executable, "-m", "ekiden"]
 ENGINE = ["--device", "cpu", "--kernels", "reference", "--load_format", "dummy"]
 WORK = ["--input-len", "20", "--output_len", "5", "--requests", "4", "--seed", "1"]
@@ -45,6 +47,9 @@ def test_in_process_with_a_shared_prefix(config_only):
     assert report["total_tokens_per_s"] * report["duration_s"] == pytest.approx(4 * (128 + 20 + 5))
     assert report["cached_tokens"] == 3 * 128
     assert report["limit"]["ceilings"] == {"read_gb_per_s": 100, "matmul_gflop_per_s": 1000}
+    assert report["setup"]["options"]["speculative_config"]["max_draft_len"] == 0
+    (config_only / "fit").write_text(result.stdout)
+    assert fit(read_reports([config_only / "fit"])).limits().pages == report["setup"]["pages"]
 
 
 @pytest.mark.slow
@@ -55,11 +60,16 @@ def test_a_cluster_has_no_limit_to_measure(config_only):
 
 
 @pytest.mark.slow
-def test_a_server_on_this_host_gets_measured_ceilings(url):
+def test_a_server_on_this_host_gets_measured_ceilings_and_replays_a_trace(url, tmp_path):
     result = bench("--url", url, *WORK)
     assert result.returncode == 0, result.stderr
     for expected in ("4 at a time", "(0 prompt tokens cached)", "First token", "GFLOP/s"):
         assert expected in result.stdout
+    rows = [{"timestamp": 0, "input_length": 65, "output_length": 3, "hash_ids": [1, own]} for own in (2, 3)]
+    rows.append({"timestamp": 0, "input_length": 10**7, "output_length": 1})
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    summary = json.loads(bench("--url", url, "--trace", tmp_path / "trace", "--concurrency", 1, "--json").stdout)
+    assert (summary["requests"], summary["too_long"], summary["hit_rate"]) == (2, 1, 64 / 130)
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,7 @@ def bench(complete, pages=None, api_key=None, **arguments):
 
 def ekiden_pages(device, pid):
     worker = {"pid": pid, "device": device, "device_name": "", "dtype": "bfloat16", "cpu_threads": 1}
+    worker |= {"pages": 8, "max_seq_len": 512, "max_prompt_len": 512}
     return {"/server_info": {"spec": TOY}, "/cluster_info": {"workers": [worker]}}
 
 

@@ -10,6 +10,7 @@ from ekiden.cli.chat import chat
 from ekiden.cli.disaggregated import disaggregated
 from ekiden.cli.inspect import inspect
 from ekiden.cli.serve import serve
+from ekiden.cli.simulate import simulate
 from ekiden.cli.stress import stress
 from ekiden.core.errors import EkidenError
 
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_COMMANDS = (serve, disaggregated, chat, bench, inspect, stress)
+_COMMANDS = (serve, disaggregated, chat, bench, simulate, inspect, stress)
 for _command in _COMMANDS:
     app.command()(_command)
 

@@ -9,8 +9,8 @@ from ekiden.core.cluster_config import RouterConfig
 from ekiden.core.messages import Peer, Stats, WorkerInfo
 
 MAX_CONVERSATIONS = 100_000
-# What a request costs even if all its prompt is cached. Without it, a worker with a popular prefix would draw all.
-BASE_TOKENS = 256
+# With `use_tokens`, so many prompt tokens in flight weigh as much as a request otherwise does.
+TOKENS_PER_REQUEST = 1024
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +28,8 @@ class Member:
 
 
 class Weights(NamedTuple):
+    """What each of these costs, in the time that one prompt token takes to compute."""
+
     uncached: float = 0.0
     queued: float = 0.0
     requests: float = 0.0
@@ -37,15 +39,20 @@ class Weights(NamedTuple):
 PRESETS = {
     "round_robin": Weights(),
     "load_balancing": Weights(requests=1.0),
-    "kv_cache_aware": Weights(uncached=1.0, queued=1.0, requests=1.0),
-    "conversation": Weights(uncached=1.0, requests=1 / 16),
+    # The request waits for the queue and for its own prompt, and those that come next wait for its prompt again. The
+    # requests in flight and their histories slow each of its steps, so a popular prefix cannot draw all to one worker.
+    "kv_cache_aware": Weights(uncached=2.0, queued=1.0, requests=256.0, tokens=1 / 8),
+    "conversation": Weights(uncached=1.0, requests=16.0),
 }
 
 
 class Policy:
     def __init__(self, config: RouterConfig) -> None:
-        weights = PRESETS[config.type]
-        self._weights = weights._replace(requests=0.0, tokens=weights.requests) if config.use_tokens else weights
+        self._weights = weights = PRESETS[config.type]
+        if config.use_tokens:
+            self._weights = weights._replace(
+                requests=0.0, tokens=weights.tokens + weights.requests / TOKENS_PER_REQUEST
+            )
         self._sticky = config.type == "conversation"
         self._homes: OrderedDict[str, str] = OrderedDict()  # a worker's id by conversation, least recent first
 
@@ -63,12 +70,13 @@ class Policy:
         return chosen
 
     def _cheapest(self, candidates: Sequence[Member], length: int, cached: Mapping[str, int]) -> Member:
-        """The cost is the tokens to compute before this request's first token, times the load that shares the wait."""
         uncached, queued, requests, tokens = self._weights
         found = cached.get
         costs = [
-            (BASE_TOKENS + uncached * (length - found(one.id, 0)) + queued * one.queued_tokens)
-            * (1.0 + requests * one.requests + tokens * one.tokens)
+            uncached * (length - found(one.id, 0))
+            + queued * one.queued_tokens
+            + requests * one.requests
+            + tokens * one.tokens
             for one in candidates
         ]
         return candidates[costs.index(min(costs))]

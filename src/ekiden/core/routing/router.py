@@ -13,6 +13,8 @@ from ekiden.core.routing.policy import Member, Policy
 
 # Copying a token's KV costs far less than computing it, but a fetch also takes round trips and a step of the peer.
 MIN_SHARED_TOKENS = 256
+# A lease passes its owner's queue, so it waits only for the rest of a step: about this many tokens at most.
+LEASE_WAIT_TOKENS = 2048
 
 
 class Load(NamedTuple):
@@ -43,7 +45,7 @@ class Router:
         self.index = PrefixIndex()
         self.local_prefills = 0  # prompts left to a generation worker because no context worker could take them
         self._max_local_tokens = config.max_local_tokens
-        self._context_policy, self._generation_policy = Policy(config.context), Policy(config.generation)
+        self.context_policy, self.generation_policy = Policy(config.context), Policy(config.generation)
         # Least recently chosen first, so that equals take turns.
         self._prefillers: list[Member] = []
         self._decoders: list[Member] = []
@@ -72,7 +74,7 @@ class Router:
         # Scoring a prompt computes all of it, whatever is cached.
         reuses = len(self.members) > 1 and submit.sampling.prompt_logprobs is None
         cached = self.index.match(submit.tokens, submit.cache_salt) if reuses else {}
-        worker = self._take_turn(self._generation_policy.choose(candidates, length, cached, conversation))
+        worker = self._take_turn(self.generation_policy.choose(candidates, length, cached, conversation))
         route = Route(worker, submit.fetch, [], [(worker, Load(1, length))])
         if route.fetch is None:
             self._plan_prefill(route, length, cached, conversation)
@@ -88,7 +90,7 @@ class Router:
         if uncached > max(worker.info.tokens_per_block, self._max_local_tokens) and worker.info.role != "context":
             if prefillers := _fitting(self._prefillers, length, length):
                 alike = [one for one in prefillers if _same_pages(one, worker)]
-                peer = self._take_turn(self._context_policy.choose(alike or prefillers, length, cached, conversation))
+                peer = self._take_turn(self.context_policy.choose(alike or prefillers, length, cached, conversation))
                 route.fetch = FetchOrder(peer.peer, max_local_tokens=self._max_local_tokens)
                 route.until_started.append((peer, Load(1, length, length - cached.get(peer.id, 0))))
                 return
@@ -99,12 +101,12 @@ class Router:
         route.until_started.append((worker, Load(queued_tokens=uncached)))
 
     def _longer_prefix(self, worker: Member, have: int, cached: Mapping[str, int]) -> Member | None:
-        """The peer whose prefix saves the most, if that outweighs the prompts that it has to compute meanwhile."""
+        """The peer whose prefix saves the most, if that outweighs the wait for its answer."""
         enough = have + MIN_SHARED_TOKENS
         best, best_tokens = None, enough - 1
         for id in [id for id, tokens in cached.items() if tokens >= enough]:
             holder = self.members[id]
-            tokens = cached[id] - holder.queued_tokens
+            tokens = cached[id] - min(holder.queued_tokens, LEASE_WAIT_TOKENS)
             if tokens > best_tokens and _same_pages(holder, worker) and not holder.draining:
                 best, best_tokens = holder, tokens
         return best

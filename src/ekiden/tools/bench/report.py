@@ -4,6 +4,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
+from ekiden.core.config import Options
+from ekiden.core.spec import ModelSpec
 from ekiden.tools.bench.roofline import Ceilings, Roofline
 from ekiden.tools.bench.workload import Timing, Workload
 
@@ -25,6 +27,18 @@ class Limit(Struct, kw_only=True):
     tpot_share: float | None = None
 
 
+class Setup(Struct, kw_only=True):
+    """What was measured, as far as `ekiden simulate` needs it."""
+
+    spec: ModelSpec  # with the options applied, as the device holds it
+    options: Options
+    workers: int
+    # Of the first worker.
+    device: str
+    device_name: str
+    pages: int
+
+
 class Report(Struct, kw_only=True):
     workload: Workload
     seed: int
@@ -36,9 +50,12 @@ class Report(Struct, kw_only=True):
     itl_ms: Percentiles | None  # between arrivals, over all requests
     tpot_ms: Percentiles | None  # each request's mean time per output token after the first
     limit: Limit | None
+    setup: Setup | None = None  # only Ekiden describes itself
 
 
-def summarize(workload: Workload, seed: int, timings: list[Timing], roofline: Roofline | None) -> Report:
+def summarize(
+    workload: Workload, seed: int, timings: list[Timing], roofline: Roofline | None, setup: Setup | None = None
+) -> Report:
     duration = max(timing.arrivals[-1] for timing in timings) - min(timing.sent for timing in timings)
     itl_ms = tpot_ms = None
     # A request that came in one piece says nothing about the pace of its tokens.
@@ -56,6 +73,7 @@ def summarize(workload: Workload, seed: int, timings: list[Timing], roofline: Ro
         itl_ms=itl_ms,
         tpot_ms=tpot_ms,
         limit=_limit(roofline, workload, duration, tpot_ms) if roofline else None,
+        setup=setup,
     )
 
 

@@ -11,6 +11,8 @@ dtype's as they are narrower.
 import math
 import subprocess
 import sys
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import msgspec
 from msgspec import Struct
@@ -46,14 +48,57 @@ def measure_ceilings(device: str, dtype: str, cpu_threads: int) -> Ceilings:
     return msgspec.json.decode(result.stdout, type=Ceilings)
 
 
-class Roofline(Struct, frozen=True):
-    spec: ModelSpec  # with the options applied, as the device holds it
-    dtype: str
-    ceilings: Ceilings
+class Demand:
+    """What a model's steps ask of any device: bytes read, and multiplications at the dtype's rate."""
 
-    def __post_init__(self) -> None:
-        if self.dtype not in BYTES_PER_ELEMENT:
-            raise EkidenError(f"no limit is known for the dtype {self.dtype!r}")
+    def __init__(self, spec: ModelSpec, dtype: str) -> None:
+        if dtype not in BYTES_PER_ELEMENT:
+            raise EkidenError(f"no limit is known for the dtype {dtype!r}")
+        element_bytes = BYTES_PER_ELEMENT[dtype]
+        # Both in one layer.
+        self.key_bytes = 2 * spec.kv_heads * spec.head_dim * (1 if spec.fp8_cache else element_bytes)
+        self.pair_multiplies = 2 * spec.heads * spec.head_dim
+        self._windows = Counter(spec.windows).items()
+
+        def elements(linear: Linear) -> float:
+            """As wide as the dtype."""
+            return linear.elements / (element_bytes if spec.is_quantized(linear) else 1)
+
+        self._head = elements(spec.head) * element_bytes, elements(spec.head)
+        self._weight_bytes: defaultdict[float, float] = defaultdict(float)  # by the share of them that one row uses
+        self._row_multiplies = 0.0
+        for linear in spec.layer_linears:
+            used = spec.experts.active / linear.experts if spec.experts and linear.experts else 1
+            self._weight_bytes[used] += elements(linear) * element_bytes
+            self._row_multiplies += used * elements(linear)
+
+    def matmuls(self, rows: int, sampled: int) -> tuple[float, float]:
+        """`sampled` of the `rows` go through the head."""
+        head_bytes, head_multiplies = self._head if sampled else (0, 0)
+        read = sum((1 - (1 - used) ** rows) * size for used, size in self._weight_bytes.items())
+        return read + head_bytes, rows * self._row_multiplies + sampled * head_multiplies
+
+    def keys(self, lengths: Sequence[int]) -> int:
+        """That the last queries of histories of these lengths see, in all layers together."""
+        return sum(
+            layers * sum([min(length, window) for length in lengths] if window else lengths)
+            for window, layers in self._windows
+        )
+
+    def pairs(self, before: int, tokens: int) -> float:
+        """The keys that `tokens` queries see in all layers together, when `before` others precede them."""
+
+        def up_to(length: int, window: Window) -> float:
+            growing = min(window or length, length)
+            return growing * (growing + 1) / 2 + (length - growing) * growing
+
+        return sum(layers * (up_to(before + tokens, one) - up_to(before, one)) for one, layers in self._windows)
+
+
+class Roofline:
+    def __init__(self, spec: ModelSpec, dtype: str, ceilings: Ceilings) -> None:
+        """`spec` has the options applied, and is as the device holds it."""
+        self.spec, self.ceilings, self._demand = spec, ceilings, Demand(spec, dtype)
 
     def run_seconds(self, workload: Workload) -> float:
         full_waves, rest = divmod(workload.requests, workload.streams)
@@ -62,14 +107,14 @@ class Roofline(Struct, frozen=True):
             seconds += self._wave_seconds(workload, rest)
         if length := workload.prefix_len:
             prefixes = min(workload.prefixes, workload.requests)
-            pairs = prefixes * self._pairs(0, length)
+            pairs = prefixes * self._demand.pairs(0, length)
             seconds += self._step_seconds(prefixes * length, sampled=0, keys=0, pairs=pairs)
         return seconds
 
     def decode_step_seconds(self, workload: Workload, streams: int) -> float:
         """The mean over a wave: the steps after the first see from 1 to `output_len - 1` output tokens."""
         steps = max(workload.output_len - 1, 1)
-        seen, own = (self._pairs(before, steps) / steps for before in (workload.prompt_len, workload.input_len))
+        seen, own = (self._demand.pairs(before, steps) / steps for before in (workload.prompt_len, workload.input_len))
         keys = streams * own + min(workload.prefixes, streams) * (seen - own)
         return self._step_seconds(streams, streams, keys, pairs=streams * seen)
 
@@ -77,36 +122,16 @@ class Roofline(Struct, frozen=True):
         prefill = self._step_seconds(
             rows=streams * workload.input_len,
             sampled=streams,
-            keys=min(workload.prefixes, streams) * (self._pairs(workload.prefix_len, 1) - self.spec.layers),
-            pairs=streams * self._pairs(workload.prefix_len, workload.input_len),
+            keys=min(workload.prefixes, streams) * (self._demand.keys([workload.prefix_len + 1]) - self.spec.layers),
+            pairs=streams * self._demand.pairs(workload.prefix_len, workload.input_len),
         )
         return prefill + (workload.output_len - 1) * self.decode_step_seconds(workload, streams)
 
-    def _pairs(self, before: int, tokens: int) -> float:
-        """The keys that `tokens` queries see in all layers together, when `before` others precede them."""
-
-        def up_to(length: int, window: Window) -> float:
-            growing = min(window or length, length)
-            return growing * (growing + 1) / 2 + (length - growing) * growing
-
-        return sum(up_to(before + tokens, window) - up_to(before, window) for window in self.spec.windows)
-
     def _step_seconds(self, rows: int, sampled: int, keys: float, pairs: float) -> float:
-        """`sampled` of the `rows` go through the head. Over all layers, attention reads `keys` and joins `pairs`."""
-        spec = self.spec
-        costs = [self._cost(linear, rows) for linear in spec.layer_linears]
-        costs += [self._cost(spec.head, sampled)] if sampled else []
-        cache_bytes = 1 if spec.fp8_cache else BYTES_PER_ELEMENT[self.dtype]
-        key_bytes, pair_multiplies = 2 * spec.kv_heads * spec.head_dim * cache_bytes, 2 * spec.heads * spec.head_dim
-        matmuls = self._seconds(*map(sum, zip(*costs, strict=True)))
-        return matmuls + self._seconds(keys * key_bytes, pairs * pair_multiplies)
-
-    def _cost(self, linear: Linear, rows: int) -> tuple[float, float]:
-        """Bytes read, and multiplications at the dtype's rate."""
-        spec, element_bytes = self.spec, BYTES_PER_ELEMENT[self.dtype]
-        used = spec.experts.active / linear.experts if spec.experts and linear.experts else 1
-        elements = linear.elements / (element_bytes if spec.is_quantized(linear) else 1)  # as wide as the dtype
-        return (1 - (1 - used) ** rows) * elements * element_bytes, rows * used * elements
+        """Over all layers, attention reads `keys` and joins `pairs`."""
+        demand = self._demand
+        attention = self._seconds(keys * demand.key_bytes, pairs * demand.pair_multiplies)
+        return self._seconds(*demand.matmuls(rows, sampled)) + attention
 
     def _seconds(self, bytes_read: float, multiplies: float) -> float:
         return max(bytes_read / self.ceilings.read_gb_per_s, 2 * multiplies / self.ceilings.matmul_gflop_per_s) / 1e9

@@ -1,5 +1,6 @@
 """One benchmark from start to report: of an engine started here, or of a server at a URL."""
 
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any
 import msgspec
 import psutil
 import uvloop
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ekiden.core.cluster_config import Layout, split_options
 from ekiden.core.config import Options
@@ -19,8 +20,10 @@ from ekiden.core.spec.quantization import MODELOPT_FILE
 from ekiden.front.files import ModelFiles, read_json
 from ekiden.front.llm import LLM
 from ekiden.front.params import SamplingParams
+from ekiden.tools.bench.outcomes import Summary
 from ekiden.tools.bench.remote import Server
-from ekiden.tools.bench.report import Report, summarize
+from ekiden.tools.bench.replay import Replay
+from ekiden.tools.bench.report import Report, Setup, summarize
 from ekiden.tools.bench.roofline import Ceilings, Roofline, measure_ceilings
 from ekiden.tools.bench.workload import Timing, Workload, measure
 
@@ -34,6 +37,9 @@ class Worker(Struct):
     device_name: str
     dtype: str
     cpu_threads: int
+    pages: int
+    max_seq_len: int
+    max_prompt_len: int
 
     def measure_ceilings(self) -> Ceilings:
         return measure_ceilings(self.device, self.dtype, self.cpu_threads)
@@ -59,15 +65,46 @@ def bench_model(
     model: str, options: Mapping[str, Any], runs: Sequence[tuple[Workload, int]], ceilings: Ceilings | None
 ) -> tuple[Worker, list[Report]]:
     """Start one engine and give it each (workload, seed) in turn. A cluster has a limit only if given `ceilings`."""
+    options = _without_speculation(options)
     with LLM(model, **options) as llm:
-        worker, *others = msgspec.convert(llm.cluster_info(), _ClusterInfo).workers
+        workers = msgspec.convert(llm.cluster_info(), _ClusterInfo).workers
         send = partial(_generate, llm)
         timings = [uvloop.run(measure(send, workload, llm.spec.vocab_size, seed)) for workload, seed in runs]
-    if not ceilings and not others:
-        ceilings = worker.measure_ceilings()  # only now is the device's memory free
-    spec = apply_options(llm.spec, split_options(options, Layout)[1]).held_on(worker.device)
-    roofline = Roofline(spec, worker.dtype, ceilings) if ceilings else None
-    return worker, [summarize(*run, timed, roofline) for run, timed in zip(runs, timings, strict=True)]
+    if not ceilings and len(workers) == 1:
+        ceilings = workers[0].measure_ceilings()  # only now is the device's memory free
+    setup = _setup(_ServerInfo(llm.spec, split_options(options, Layout)[1]), workers)
+    roofline = Roofline(setup.spec, setup.spec.dtype, ceilings) if ceilings else None
+    return workers[0], [summarize(*run, timed, roofline, setup) for run, timed in zip(runs, timings, strict=True)]
+
+
+def replay_on_model(model: str, options: Mapping[str, Any], replay: Replay) -> Summary:
+    with LLM(model, **_without_speculation(options)) as llm:
+        workers = msgspec.convert(llm.cluster_info(), _ClusterInfo).workers
+        return uvloop.run(replay.run(partial(_generate, llm), llm.spec.vocab_size, *_longest(workers)))
+
+
+def _without_speculation(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Unless it is asked for: on random prompts a model falls into loops, which a drafter guesses for free."""
+    return {"speculative_config": {"max_draft_len": 0}, **options}
+
+
+def _setup(info: _ServerInfo, workers: list[Worker]) -> Setup:
+    first = workers[0]
+    return Setup(
+        spec=structs.replace(apply_options(info.spec, info.options).held_on(first.device), dtype=first.dtype),
+        options=info.options,
+        workers=len(workers),
+        device=first.device,
+        device_name=first.device_name,
+        pages=first.pages,
+    )
+
+
+def _longest(workers: list[Worker]) -> tuple[int, int]:
+    """A sequence and a prompt."""
+    if not workers:
+        return sys.maxsize, sys.maxsize
+    return max(one.max_seq_len for one in workers), max(one.max_prompt_len for one in workers)
 
 
 async def _generate(llm: LLM, prompt: list[int], output_len: int) -> Timing:
@@ -89,12 +126,8 @@ async def bench_server(
     """`spec` describes the model of a server other than Ekiden, which describes its own."""
     async with server:
         served_name = served_name or await server.only_model()
-        workers = []
-        with suppress(EkidenError):
-            info = await server.fetch("/server_info", _ServerInfo)
-            spec = apply_options(info.spec, info.options)
-            workers = (await server.fetch("/cluster_info", _ClusterInfo)).workers
-            spec = spec.held_on(workers[0].device) if workers else spec
+        setup, workers = await _describe(server)
+        spec = setup.spec if setup else spec
         if ceilings and not spec:
             raise EkidenError("this server does not describe its model; to get the limit, give MODEL beside --url")
         vocab_size = spec.vocab_size if spec else SAFE_VOCAB_SIZE
@@ -102,8 +135,27 @@ async def bench_server(
     # A serving GPU has no memory to spare for measuring.
     if not ceilings and len(workers) == 1 and workers[0].device == "cpu" and _runs_here(server, workers[0]):
         ceilings = workers[0].measure_ceilings()
-    roofline = Roofline(spec, workers[0].dtype if workers else spec.dtype, ceilings) if spec and ceilings else None
-    return summarize(workload, seed, timings, roofline)
+    roofline = Roofline(spec, spec.dtype, ceilings) if spec and ceilings else None
+    return summarize(workload, seed, timings, roofline, setup)
+
+
+async def replay_on_server(
+    server: Server, replay: Replay, served_name: str | None = None, spec: ModelSpec | None = None
+) -> Summary:
+    async with server:
+        send = partial(server.complete, served_name or await server.only_model())
+        setup, workers = await _describe(server)
+        spec = setup.spec if setup else spec
+        return await replay.run(send, spec.vocab_size if spec else SAFE_VOCAB_SIZE, *_longest(workers))
+
+
+async def _describe(server: Server) -> tuple[Setup | None, list[Worker]]:
+    """Nothing for a server other than Ekiden."""
+    with suppress(EkidenError):
+        info = await server.fetch("/server_info", _ServerInfo)
+        if workers := (await server.fetch("/cluster_info", _ClusterInfo)).workers:
+            return _setup(info, workers), workers
+    return None, []
 
 
 def _runs_here(server: Server, worker: Worker) -> bool:

@@ -1,7 +1,8 @@
 """What a benchmark asks of a server, and the loop that asks it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -70,24 +71,31 @@ async def _run(send: Send, workload: Workload, prompts: list[list[int]]) -> list
 
     async def stream() -> None:
         for prompt in unsent:
-            timing = await send(prompt, workload.output_len)
-            _check_counts(timing, workload)
-            timings.append(timing)
+            timings.append(await send_checked(send, prompt, workload.output_len))
 
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(workload.streams):
-                group.create_task(stream())
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+    async with task_group() as group:
+        for _ in range(workload.streams):
+            group.create_task(stream())
     return timings
 
 
-def _check_counts(timing: Timing, workload: Workload) -> None:
-    if timing.output_tokens != workload.output_len:
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """One that raises its first failure as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+async def send_checked(send: Send, prompt: list[int], output_len: int) -> Timing:
+    timing = await send(prompt, output_len)
+    if timing.output_tokens != output_len:
         raise EkidenError(
-            f"a request for {workload.output_len} tokens returned {timing.output_tokens}; "
+            f"a request for {output_len} tokens returned {timing.output_tokens}; "
             "the server must honour ignore_eos and have room for the prompt and the output"
         )
-    if timing.prompt_tokens != workload.prompt_len:
-        raise EkidenError(f"the server counted {timing.prompt_tokens} tokens in a prompt of {workload.prompt_len}")
+    if timing.prompt_tokens != len(prompt):
+        raise EkidenError(f"the server counted {timing.prompt_tokens} tokens in a prompt of {len(prompt)}")
+    return timing
