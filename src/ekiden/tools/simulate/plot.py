@@ -1,6 +1,7 @@
 """A result as one SVG picture that needs no script and no other file."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from html import escape
 from itertools import groupby
@@ -74,9 +75,8 @@ def _latency(title: str, bins: dict[float, list[float]], goal_ms: float, time: A
         for rank, colour in ((50, BLUE), (90, ORANGE))
     ]
     series.append(Series("goal", GREY, [(0, goal_ms), (time.ticks[-1], goal_ms)]))
-    powers = [math.log10(ms) for one in series for _, ms in one.points]
-    ticks = [10.0**power for power in range(math.floor(min(powers)), math.floor(max(powers)) + 2)]
-    return _lines(title, time, Axis(ticks, math.log10), series)
+    values = [ms for one in series for _, ms in one.points]
+    return _lines(title, time, _logarithmic(min(values), max(values)), series)
 
 
 def _lines(title: str, time: Axis, values: Axis, series: Sequence[Series]) -> Iterator[str]:
@@ -114,9 +114,15 @@ def _frame(title: str, values: Axis, legend: Sequence[tuple[str, str]], below: s
 
 def _linear(highest: float) -> Axis:
     """From 0, in round steps."""
-    unit = 10.0 ** math.floor(math.log10(highest / 6))
-    step = next(size * unit for size in (1, 2, 5, 10, 20) if highest <= 6 * size * unit)
+    unit = 10.0 ** math.floor(math.log10(highest / 8))
+    step = next(size * unit for size in (1, 2, 5, 10, 20) if highest <= 8 * size * unit)
     return Axis([index * step for index in range(math.ceil(highest / step) + 1)])
+
+
+def _logarithmic(lowest: float, highest: float) -> Axis:
+    powers = range(math.floor(math.log10(lowest)) - 1, math.floor(math.log10(highest)) + 2)
+    ticks = [size * 10.0**power for power in powers for size in ((1, 2, 5) if len(powers) < 6 else (1,))]
+    return Axis(ticks[bisect_right(ticks, lowest) - 1 : bisect_right(ticks, highest) + 1], math.log10)
 
 
 def _text(x: float, y: float, text: str, style: str = "") -> str:
