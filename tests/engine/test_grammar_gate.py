@@ -15,6 +15,8 @@ from ekiden.worker.grammars import compiler, gate, vocabulary
 from tests.front.helpers import write_model
 from tests.support.driver import request
 
+pytestmark = pytest.mark.slow
+
 A, B = b"a", b"b"
 
 
