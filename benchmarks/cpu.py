@@ -42,15 +42,14 @@ MAX_FOREIGN_CORES = 0.1
 ENGINES = list(COMMANDS)
 
 
-def int8_command(engine: str, port: int, workload: Workload) -> list[object]:
-    """Ekiden rounds its weights as it loads them, and the peers have a second copy of the model."""
+def timed_command(engine: str, quantization: str | None, port: int, workload: Workload) -> list[object]:
+    """No engine speculates. Ekiden rounds its weights as it loads them, and the peers have a copy of the model."""
     words = COMMANDS[engine](port, workload)
     if engine == "ekiden":
-        return [*words, "--quantization", "int8"]
-    return [word.with_stem("model-int8") if isinstance(word, Path) and word.stem == "model" else word for word in words]
-
-
-COMMANDS.update({f"{engine}-int8": partial(int8_command, engine) for engine in ENGINES})
+        rounding = ["--quantization", quantization] if quantization else []
+        return [*words, "--set", "speculative_config.max_draft_len=0", *rounding]
+    stem = f"model-{quantization}" if quantization else "model"
+    return [word.with_stem(stem) if isinstance(word, Path) and word.stem == "model" else word for word in words]
 
 
 class Rate(NamedTuple):
@@ -105,11 +104,13 @@ def warning_if_disturbed(name: str) -> Iterator[None]:
 
 
 async def time_row(name: str, engines: list[str], repeats: int, vocab_size: int) -> dict[str, list[list[Timing]]]:
-    workload, suffix = ROWS[name].workload, f"-{ROWS[name].quantization}" if ROWS[name].quantization else ""
+    _, workload, _, quantization = ROWS[name]
+    COMMANDS.update({f"{engine} for {name}": partial(timed_command, engine, quantization) for engine in engines})
     runs: dict[str, list[list[Timing]]] = {engine: [] for engine in engines}
     async with AsyncExitStack() as stack:
         servers = {
-            engine: (await stack.enter_async_context(serving(engine + suffix, workload)))[0] for engine in engines
+            engine: (await stack.enter_async_context(serving(f"{engine} for {name}", workload)))[0]
+            for engine in engines
         }
         for seed in range(repeats):
             for engine, server in servers.items():

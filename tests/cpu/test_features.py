@@ -65,6 +65,36 @@ def test_a_nan_passes_through_the_experts_of_its_own_row_alone(feature):
         assert out[1].isnan().all() and out[[0, 2]].isfinite().all()
 
 
+@pytest.mark.parametrize("rows", [1, 60])
+def test_a_ranks_share_of_the_experts_and_the_head_in_a_step_of_parts(rows):
+    """Most lone rows choose neither of the two experts."""
+
+    def run(backend):
+        with Model(backend, torch.float32, experts=EXPERTS) as model:
+            ops, generator = model.ops, torch.Generator().manual_seed(0)
+            ops.setup = ops.setup._replace(experts_here=range(5, 7))
+            x, mixed, out = (ops.buffer(72) for _ in range(3))
+            shapes = (19, 72), (2, 2 * 88, 72), (2, 72, 88), (500, 72)
+            weights = [torch.randn(shape, generator=generator) / 8 for shape in shapes]
+            router, gate_up, down, head = (ops.pack(one, gated=one is weights[1]) for one in weights)
+
+            def forward():
+                ops.cut()
+                ops.experts(x, router, gate_up, down, mixed)
+                ops.add_norm(mixed, x, None, out)
+                ops.cut()
+                ops.add_norm(out, out, None, out)
+
+            ops.record(forward, model.cache, head)
+            for _ in range(10):
+                for _ in ops.replay_parts(make_batch([(0, 0, [0] * rows)])):
+                    x.normal_(generator=generator)
+                    out.clamp_(-2, 2)
+                yield ops.logits(out, np.arange(rows, dtype=np.int32))[:, :500].clone()
+
+    torch.testing.assert_close(list(run("cpu")), list(run("reference")), atol=5e-5, rtol=0)
+
+
 def test_add_norm_without_a_weight_copies_into_some_columns():
     with Model("cpu", torch.bfloat16) as model:
         ops = model.ops

@@ -1,6 +1,6 @@
 """The ops as entries of a program, which a team of threads runs in one call that holds no GIL."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -47,7 +47,8 @@ class CpuBackend(Backend[Packed]):
         self._scratch = cache(partial(_reserve, self._memory))
         # Programs hold bare addresses, so whatever they point to is kept here.
         self._kept: list[Tensor] = []
-        self._recorded: list[Entry] = []
+        self._recorded: list[Entry] = []  # since the last cut
+        self._parts: list[Program] = []
 
         capacity = max(setup.max_rows, setup.max_sequences, self.max_logit_rows) + 1
         self._tokens, self._positions, self._slots, self._spans, self._chosen = np.empty((5, capacity), np.int32)
@@ -86,13 +87,17 @@ class CpuBackend(Backend[Packed]):
         return pack(weight, bias, gated, scales, self.setup.dtype, self._memory)
 
     def record(self, forward: Callable[[], None], cache: Cache, head: Packed) -> None:
-        self._cache, self._recorded, self._kept = cache, [], []
+        self._cache, self._parts, self._kept = cache, [], []
         forward()
-        self._step = Program(*program.encode_all(self._recorded))
+        self.cut()
         product = self._product(self._gathered, head, self._logits[-1], self.max_logit_rows, unrounded=True)
         self._head_program = Program(bytes(program.ENTRY_BYTES), *program.encode_all(product))
         for op in (program.Gather, program.Mask, program.Sample, program.Score):
             kernel_address(op, self._dtype, self._dtype)
+
+    def cut(self) -> None:
+        self._parts.append(Program(*program.encode_all(self._recorded)))
+        self._recorded = []
 
     def embed(self, table: Packed, out: Tensor) -> None:
         inputs = self._tokens.ctypes.data, self._keep(self._cache.last_tokens)
@@ -145,14 +150,14 @@ class CpuBackend(Backend[Packed]):
 
         self._recorded += self._product(x, router, logits, _MIN_BLOCK_ROWS, unrounded=True)
         self._add(program.Choose(logits.data_ptr(), count, active, experts.normalize, chosen, weights))
-        sort = program.Sort(chosen, count, active, block_rows, ends, places, sources, blocks, sorting.place_count)
-        self._add(sort, block_rows=rows)
+        held, outputs = self.setup.held_experts, (places, sources, blocks, sorting.place_count)
+        self._add(program.Sort(chosen, held.start, len(held), active, block_rows, ends, *outputs), block_rows=rows)
         self._add(program.Gather(x.data_ptr(), sources, placed.data_ptr(), width), rows=sorting.place_count)
         self._recorded += self._product(placed, gate_up, gated, 1, sorting=sorting)
         self._recorded += self._product(gated, down, placed, 1, sorting=sorting)
         self._add(program.Combine(placed.data_ptr(), places, weights, active, self._keep(out), width))
 
-    def replay(self, batch: Batch) -> None:
+    def replay_parts(self, batch: Batch) -> Iterator[None]:
         rows, spans = len(batch.tokens), batch.starts
         self._tokens[:rows], self._positions[:rows], self._slots[:rows] = batch[:3]
         if rows >= len(spans):  # Some sequence has several rows.
@@ -160,7 +165,9 @@ class CpuBackend(Backend[Packed]):
             begins[batch.starts] = True
             spans = np.flatnonzero(begins).astype(np.int32)
         self._spans[: len(spans)] = spans
-        self._team.run(self._step, rows, len(spans) - 1)
+        for part in self._parts:
+            self._team.run(part, rows, len(spans) - 1)
+            yield
 
     def logits(self, hidden: Tensor, rows: Ints) -> Tensor:
         self._chosen[: len(rows)] = rows
@@ -231,6 +238,7 @@ class CpuBackend(Backend[Packed]):
             bias=keep(matrix.bias),
             out=0 if unrounded else keep(out),
             unrounded_out=keep(out) if unrounded else 0,
+            out_stride=out.stride(0),
             depth=matrix.depth,
             width=matrix.width,
             activation=_ACTIVATIONS[self.setup.spec.activation] if matrix.gated else 0,

@@ -90,6 +90,7 @@ class Matmul(NamedTuple):
     bias: Floats  # likewise; may be null
     out: Values
     unrounded_out: Floats  # used instead of `out` unless null
+    out_stride: int
     depth: int
     width: int
     activation: int  # of a gated matrix, or 0
@@ -110,11 +111,12 @@ class Sort(NamedTuple):
     """Gives each choice a place, in order of expert, and cuts the places into blocks."""
 
     chosen: Ints
+    first_expert: int  # of those that are held here
     experts: int
     active: int
     block_rows: int
     ends: Ints  # scratch, one for each expert
-    places: Ints  # by choice
+    places: Ints  # by choice; -1 if its expert is not held here
     sources: Ints  # the row for each place
     blocks: Ints  # [blocks, 3]: the expert, the first place and the end
     counts: Longs  # of places and of blocks

@@ -47,7 +47,9 @@ def sort(op: Sort, task: Task) -> None:
     for expert in range(op.experts):
         op.ends[expert] = 0
     for choice in range(choices):
-        op.ends[op.chosen[choice]] += 1
+        expert = op.chosen[choice] - op.first_expert
+        if 0 <= expert < op.experts:
+            op.ends[expert] += 1
     start = blocks = 0
     for expert in range(op.experts):
         end = start + op.ends[expert]
@@ -57,10 +59,11 @@ def sort(op: Sort, task: Task) -> None:
             blocks += 1
         op.ends[expert], start = start, end
     for choice in range(choices):
-        place = op.ends[op.chosen[choice]]
-        op.places[choice], op.sources[place] = place, choice // op.active
-        op.ends[op.chosen[choice]] += 1
-    op.counts[0], op.counts[1] = choices, blocks
+        expert, op.places[choice] = op.chosen[choice] - op.first_expert, -1
+        if 0 <= expert < op.experts:
+            place = op.ends[expert]
+            op.places[choice], op.sources[place], op.ends[expert] = place, choice // op.active, place + 1
+    op.counts[0], op.counts[1] = start, blocks
 
 
 @kernel
@@ -68,5 +71,7 @@ def combine(op: Combine, row: int, _: Task) -> None:
     for index in range(0, op.width, LANES):
         sums, left = splat(0.0), op.width - index
         for choice in range(row * op.active, (row + 1) * op.active):
-            sums = fma(load_first(op.results + (op.places[choice] * op.width + index), left), op.weights[choice], sums)
+            place = op.places[choice]
+            result = load_first(op.results + (place * op.width + index), left) if place >= 0 else splat(0.0)
+            sums = fma(result, op.weights[choice], sums)
         store_first(op.out + (row * op.width + index), sums, left)

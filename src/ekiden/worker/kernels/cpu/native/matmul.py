@@ -57,7 +57,7 @@ def matmul(op: Matmul, task: Task) -> None:
         rows, x = min(TILE_ROWS, block.end_row - row), op.x + row * op.x_stride
         if not address_of(op.unrounded_out):
             for index in range(rows):
-                prefetch_to_write(op.out + ((row + index) * op.width + column))
+                prefetch_to_write(op.out + ((row + index) * op.out_stride + column))
         if tiles == 1 and cut > 0:
             _part(op, rows, x, panel, np.int64(0), cut, streaming(panel + (op.depth - cut) * PANEL, PANEL), sums)
             _part(op, rows, x, panel, cut, op.depth, streaming(following, PANEL), sums)
@@ -68,9 +68,9 @@ def matmul(op: Matmul, task: Task) -> None:
             _part(op, rows, x, panel, np.int64(0), op.depth, ahead, sums)
             fetched += share
         if address_of(op.unrounded_out):
-            _finish(op, number, x, sums, rows, op.unrounded_out + (row * op.width + column), op.width - column)
+            _finish(op, number, x, sums, rows, op.unrounded_out + (row * op.out_stride + column), op.width - column)
         else:
-            _finish(op, number, x, sums, rows, op.out + (row * op.width + column), op.width - column)
+            _finish(op, number, x, sums, rows, op.out + (row * op.out_stride + column), op.width - column)
 
 
 @inlined
@@ -122,10 +122,10 @@ def _finish(op: Matmul, panel: int, x: Pointer, sums: Pointer, rows: int, out: P
         if address_of(op.bias):
             left, right = left + load(op.bias + panel * PANEL), right + load(op.bias + (panel * PANEL + LANES))
         if op.activation:
-            store_first(out + row * op.width, _activate(left, op.activation) * right, columns)
+            store_first(out + row * op.out_stride, _activate(left, op.activation) * right, columns)
         else:
-            store_first(out + row * op.width, left, columns)
-            store_first(out + (row * op.width + LANES), right, columns - LANES)
+            store_first(out + row * op.out_stride, left, columns)
+            store_first(out + (row * op.out_stride + LANES), right, columns - LANES)
 
 
 @inlined

@@ -100,11 +100,12 @@ def _count_tasks(header: Header) -> int:
 @kernel
 def _open(team: Pointer, member: int, entry: int) -> None:
     while True:
-        tasks = _count_tasks(read(entry, Header))
-        if tasks != 1:
+        header = read(entry, Header)
+        tasks = _count_tasks(header)
+        if tasks > 1 or not header.kernel:
             break
-        # Not worth anyone else's attention.
-        _run(team, member, entry, np.int64(0), np.bool_(True))
+        if tasks:  # Not worth anyone else's attention.
+            _run(team, member, entry, np.int64(0), np.bool_(True))
         entry += ENTRY_BYTES
     atomic_store(team + UNFINISHED, tasks)
     atomic_store(team + ENTRY, entry if tasks else 0)
