@@ -30,15 +30,15 @@ _MANY_ROWS = [
     Tile("persistent", 64, 64, 128, 6),
     Tile("persistent", 64, 32, 128, 8),
 ]
-# In FP8 a tile is one block deep, and its first operand has at least 64 rows.
+# In FP8 a tile is whole blocks deep, and just one in the portable kernels.
 _FEW_FP8_ROWS = Tile("streaming", 16, 64, BLOCK.value, 6)
-_MANY_FP8_ROWS = [
+_MANY_FP8_ROWS = [Tile("persistent", 128, 128, BLOCK.value, 3, 8), Tile("persistent", 64, 64, BLOCK.value, 4)]
+_HOPPER_FP8_ROWS = [
     Tile("many_rows", 128, 256, BLOCK.value, 4, 8),
     Tile("many_rows", 128, 128, BLOCK.value, 6, 8),
     Tile("many_rows", 128, 64, 2 * BLOCK.value, 4, 8),
     Tile("many_rows", 64, 64, 2 * BLOCK.value, 6),
 ]
-_PORTABLE_FP8 = [Tile("persistent", 128, 128, BLOCK.value, 3, 8), Tile("persistent", 64, 64, BLOCK.value, 4)]
 # What loading a row of a tile's operand costs, counted in outputs computed, if nothing hides it and if all does.
 # Fitted on an H100.
 _BARE_LOAD_COST, _HIDDEN_LOAD_COST, _HIDDEN_FP8_LOAD_COST = 64, 8, 32
@@ -58,9 +58,8 @@ def fit(gpu: Gpu, tile: Tile, input_bytes: int, output_bytes: float) -> Tile:
         "many_rows": 128,  # it lays them out a piece at a time
     }[tile.kernel]
     room = gpu.shared_bytes - 1024 - int(tile.rows * result_bytes)
-    return tile._replace(
-        stages=min(tile.stages, room // _stage_bytes(tile.rows, tile.outputs, tile.inputs, input_bytes))
-    )
+    most = room // _stage_bytes(tile.rows, tile.outputs, tile.inputs, input_bytes)
+    return tile._replace(stages=min(tile.stages, most))
 
 
 def _preloading_tile(gpu: Gpu, rows: int, outputs: int, inputs: int) -> Tile:
@@ -86,7 +85,7 @@ def _preloading_tile(gpu: Gpu, rows: int, outputs: int, inputs: int) -> Tile:
 
 def _preloading_fp8_tile(gpu: Gpu, rows: int, outputs: int, inputs: int) -> Tile:
     """The matrix unit takes 64 outputs at least, but adds fast enough for half of the processors to fill the bus."""
-    width, depth = 64, 2 * BLOCK.value
+    width, depth = 64, (4 if rows == 8 else 2) * BLOCK.value  # as many blocks at once as registers allow
     share = 0.48 if cdiv(outputs, width) > gpu.processors else 1.0
     stages = int(share * gpu.shared_bytes) // _stage_bytes(rows, width, depth, 1)
     return Tile("preloading", rows, width, depth, min(stages, cdiv(inputs, depth)))
@@ -101,7 +100,7 @@ def choose_tile(gpu: Gpu, rows: int, weight: Tensor, scales: WeightScales | None
         return fit(gpu, choose(gpu, max(rows, 8), outputs, inputs), input_bytes, output_bytes)
     if rows <= _FEW_ROWS.rows:
         return fit(gpu, _FEW_FP8_ROWS if scales else _FEW_ROWS, input_bytes, output_bytes)
-    tiles = _MANY_ROWS if scales is None else _MANY_FP8_ROWS if gpu.hopper else _PORTABLE_FP8
+    tiles = _MANY_ROWS if scales is None else _HOPPER_FP8_ROWS if gpu.hopper else _MANY_FP8_ROWS
     if scales and scales.scaling == "blocks" and not scales.uniform:
         tiles = [tile for tile in tiles if tile.outputs <= BLOCK.value]
 
