@@ -8,8 +8,8 @@ Both engines stay open and take turns. Times are whole requests, prompts include
 """
 
 import argparse
-import fnmatch
 import colorsys
+import fnmatch
 import inspect
 import json
 import shlex
@@ -83,7 +83,10 @@ def compare(name: str, engines: list[LLM], batches: list[list[str]], params: Sam
 
 def on_cpu(config: dict[str, Any], temperatures: list[float], repeats: int) -> None:
     options = {"device": "cpu", "kv_cache_config": {"enable_block_reuse": False, "max_tokens": 2**15}}
-    with LLM(MODEL, speculative_config=OFF, **options) as plain, LLM(MODEL, speculative_config=config, **options) as ours:
+    with (
+        LLM(MODEL, speculative_config=OFF, **options) as plain,
+        LLM(MODEL, speculative_config=config, **options) as ours,
+    ):
         for temperature in temperatures:
             work = [
                 ("copy and edit, one stream", [[prompt] for prompt in edit_prompts()], 400),

@@ -50,7 +50,9 @@ def main(on_gpu: bool, tiers: list[str]) -> None:
         return LLM(model, max_seq_len=LENGTH + 64, kv_cache_config={"max_tokens": LENGTH + 64, **kv}, **options)
 
     def report(tier: str, computed_ms: float, found_ms: float) -> None:
-        print(f"{tier}: {found_ms:.1f} ms, against {computed_ms:.1f} computed: {computed_ms / found_ms:.1f}x", flush=True)
+        print(
+            f"{tier}: {found_ms:.1f} ms, against {computed_ms:.1f} computed: {computed_ms / found_ms:.1f}x", flush=True
+        )
 
     with model_folder("Llama-3.1-8B") if on_gpu else nullcontext(MODEL) as model, tempfile.TemporaryDirectory() as path:
         if "host" in tiers:

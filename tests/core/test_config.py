@@ -34,7 +34,7 @@ from ekiden.core.schema import all_settings
         ("lora_config: {lora_dir: x}", "LoRA"),
         ("max_beam_width: 4", "beam search"),
         ("max_beam_width: '4'", "beam search"),
-        ("enable_attention_dp: true", "attention data parallelism"),
+        ("enable_lora: true", "LoRA"),
         ("speculative_config: {relaxed_topk: 3, decoding_type: mtp}", "drafts by MTP"),
         ("speculative_config: {decoding_type: Medusa}", "drafts by Medusa"),
         ("speculative_config: {decoding_type: Eagle3, use_dynamic_tree: true}", "tree drafts"),

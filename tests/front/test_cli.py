@@ -90,7 +90,7 @@ def test_yaml_as_people_save_it(options_of, encoding):
 @pytest.mark.parametrize(
     ("arguments", "yaml", "message"),
     [
-        (["--tp_size", "2"], None, "tensor parallelism"),
+        (["--cp_size", "2"], None, "context parallelism"),
         (["--kv_cache_dtype", "nvfp4"], None, "a KV cache in NVFP4"),
         (["--dtype", "int3"], None, "dtype"),
         (["--config", "missing.yaml"], None, "missing.yaml"),

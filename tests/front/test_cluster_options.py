@@ -65,7 +65,7 @@ def test_a_member_in_both_sections_has_both_roles():
         ("context_servers: {urls: ['localhost:1'], num_instances: 2}", "num_instances is 2"),
         ("context_servers: {router: {type: fastest}}", "context_servers.router.type"),
         ("context_servers: {router: {kind: round_robin}}", "kind"),
-        ("generation_servers: {tensor_parallel_size: 2}", "tensor parallelism"),
+        ("generation_servers: {context_parallel_size: 2}", "context parallelism"),
         ("disagg_cluster: {cluster_uri: 'etcd://localhost:2379'}", "etcd"),
         ("disagg_cluster: {heartbeat_interval_sec: 10}", "must be less"),
         ("disagg_cluster: {minimal_instances: {context: 1}}", "did you mean 'context_servers'"),

@@ -6,12 +6,13 @@ from functools import cache
 
 import pytest
 import torch
+from msgspec import structs
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from ekiden.core.config import parse_options
 from ekiden.core.errors import StartupError
-from ekiden.core.messages import Launch, Peering
+from ekiden.core.messages import Launch
 from ekiden.core.spec import parse_spec
 from ekiden.core.spec.quantization import Quantization
 from ekiden.tools.bench.run import read_spec
@@ -19,8 +20,10 @@ from ekiden.worker import machine
 from ekiden.worker.kernels.ops import FP8, Scales
 from ekiden.worker.kernels.reference import backend as reference
 from ekiden.worker.kernels.reference.fp8 import round_inputs
-from ekiden.worker.loading import choose_setup, load_decoder
 from ekiden.worker.model import quantize as quantizing
+from ekiden.worker.model.weights import refuse_unused
+from ekiden.worker.ranks.rank import Rank
+from ekiden.worker.worker import _likeness
 from tests.model.helpers import assert_matches, assert_refused, edit_tensors, our_logprobs
 from tests.support.backends import REFERENCE, cases
 from tests.support.checkpoints import edit_json, family_config, logprobs_of
@@ -64,10 +67,15 @@ def only_weights_rounded(monkeypatch):
 
 
 def load(folder, **options):
-    """The decoder and its fingerprint."""
+    """The decoder, and what a peer would have to match."""
     options = parse_options(REFERENCE | {"max_num_tokens": 8} | options)
-    launch = Launch(str(folder), read_spec(str(folder)), options, "", 0, peering=Peering())
-    return load_decoder(launch, choose_setup(launch), "reference", lambda _: None)
+    # Only a worker whose pages can leave it takes a fingerprint.
+    kv = structs.replace(options.kv_cache_config, max_tokens=64, disk_cache_size=1, disk_cache_path="unused")
+    options = structs.replace(options, kv_cache_config=kv)
+    launch = Launch(str(folder), read_spec(str(folder)), options, "", 0)
+    rank = Rank(launch, lambda _: None, [])
+    refuse_unused(rank.spec, rank.facts[0].unused)
+    return rank.runner.decoder, str(_likeness(rank))
 
 
 @cache

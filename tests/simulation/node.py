@@ -84,7 +84,9 @@ class Node:
         assert page not in pool.published.values(), "a copy landed in a published page"
         for plan, results in self._steps:
             if results[read.rank] is None:
-                assert all(page not in pair for pair in plan.page_copies), "a copy landed in a page that a step needs"
+                assert all(page not in pair[1:] for pair in plan.page_copies), (
+                    "a copy landed in a page that a step needs"
+                )
 
     def _turn(self):
         engine, now = self.engine, self.world.now

@@ -59,7 +59,7 @@ class FakeRunner:
 
     def written_pages(self, plan):
         table = self.table | {(group, slot, block): page for group, slot, block, page in plan.table_writes}
-        return {target for _, target in plan.page_copies} | {
+        return {target for *_, target in plan.page_copies} | {
             table[group, slot, block]
             for slot, end, count in zip(plan.slots, plan.ends, plan.counts, strict=True)
             for block in range((end - count) // self.block_size, -(-end // self.block_size))
@@ -69,7 +69,7 @@ class FakeRunner:
     def run(self, plan):
         self.sampling |= {admission.slot: admission.sampling for admission in plan.admissions}
         self.table |= {(group, slot, block): page for group, slot, block, page in plan.table_writes}
-        for source, target in plan.page_copies:
+        for _, source, target in plan.page_copies:
             self.pages[target] = list(self.pages[source])
         result, first_row = StepResult([]), 0
         scoring = {scoring.entry: scoring for scoring in plan.prompt_scoring}

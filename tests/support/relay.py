@@ -23,7 +23,7 @@ def relay(owner, reader, submits, owner_store=None, **options):
                     owner.engine.receive(b"reader", message, monotonic())
                 case handoff.TellReader(_, message):
                     reader.engine.receive(b"", message, monotonic())
-                case handoff.StartRead(ticket, _, _, pairs):
+                case handoff.StartRead(ticket, pairs=pairs):
                     for source, target in pairs:
                         reader.worker.runner.pool[target] = owner.worker.runner.pool[source]
                     reader.engine.fetcher.on_read_ended(ticket, 0, True, monotonic())

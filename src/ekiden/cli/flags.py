@@ -81,12 +81,12 @@ def _option_flag(path: str) -> inspect.Parameter:
 
 
 _THEIR_VALUES = """agent_percentage agent_types backend cluster_size context_parallel_size cp_size custom_module_dirs
-    custom_tokenizer ep_size gpus_per_node grpc_protocol max_beam_width media_io_kwargs
-    metadata_server_config_file middleware moe_cluster_parallel_size moe_expert_parallel_size
+    custom_tokenizer gpus_per_node grpc_protocol max_beam_width media_io_kwargs
+    metadata_server_config_file middleware moe_cluster_parallel_size
     num_input_processor_workers num_media_load_workers num_postprocess_workers num_serve_frontends otlp_traces_endpoint
-    pipeline_parallel_size post_processor_hook pp_size report_addr tensor_parallel_size tp_size video_pruning_rate
+    post_processor_hook report_addr video_pruning_rate
     visual_gen_args"""
-_THEIR_SWITCHES = """allow_request_chat_template enable_attention_dp enable_locality_domains enable_sleep_mode
+_THEIR_SWITCHES = """allow_request_chat_template enable_locality_domains enable_sleep_mode
     enable_visual_gen fail_fast_on_attention_window_too_large grpc no_telemetry telemetry trust_remote_code"""
 _OPTION_FLAGS = (
     *(_option_flag(path) for path in SETTINGS if flag_names(path) and path not in SERVER_KEYS),

@@ -9,6 +9,8 @@ from ekiden.core.dialect import translate
 from ekiden.core.schema import about, parse
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Ranks = Annotated[int, Meta(ge=1, le=64)]
+RanksOrAuto = Annotated[int, Meta(ge=-1, le=64)]  # as in TensorRT-LLM, -1 is unset
 Bytes = Annotated[int, Meta(ge=0, le=2**60)]
 
 
@@ -97,6 +99,18 @@ class Options(Struct, frozen=True, kw_only=True):
     cpu_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, about("Threads of the CPU kernels. Unset, one a usable core.")
     ] = None
+    tensor_parallel_size: Annotated[Ranks, about("Ranks that divide each layer between them.")] = 1
+    pipeline_parallel_size: Annotated[Ranks, about("Stages that divide the layers between them.")] = 1
+    moe_expert_parallel_size: Annotated[
+        RanksOrAuto | None,
+        about("Groups of a stage's ranks that divide the experts. Unset, 1, or all with attention DP."),
+    ] = None
+    moe_tensor_parallel_size: Annotated[
+        RanksOrAuto | None, about("Ranks in each such group. Unset, it follows from the other two sizes.")
+    ] = None
+    enable_attention_dp: Annotated[
+        bool, about("Give each rank of a stage its own requests and KV pool, rather than some of the heads.")
+    ] = False
     max_batch_size: Annotated[int, Meta(ge=1, le=2**15), about("Most requests in one step.")] = 2048
     max_num_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=2**18)] | None,
@@ -116,6 +130,29 @@ class Options(Struct, frozen=True, kw_only=True):
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     speculative_config: SpeculativeConfig = SpeculativeConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
+
+    def __post_init__(self) -> None:
+        width, kv = self.tensor_parallel_size, self.kv_cache_config
+        if width % self.expert_groups or max(self.moe_tensor_parallel_size or 0, 0) not in (
+            0,
+            width // self.expert_groups,
+        ):
+            raise ValueError("moe_expert_parallel_size times moe_tensor_parallel_size must be tensor_parallel_size")
+        if self.enable_attention_dp and min(self.max_batch_size, self.max_num_tokens or width) < width:
+            raise ValueError("with enable_attention_dp, max_batch_size and max_num_tokens must give each rank one")
+        for name, given in (
+            ("speculative_model", self.speculative_config.speculative_model),
+            ("host_cache_size", kv.host_cache_size),
+            ("disk_cache_size", kv.disk_cache_size),
+        ):
+            if given and width * self.pipeline_parallel_size > 1:
+                raise ValueError(f"'{name}' does not work with tensor or pipeline parallelism")
+
+    @property
+    def expert_groups(self) -> int:
+        width = self.tensor_parallel_size
+        groups, sharers = (max(size or 0, 0) for size in (self.moe_expert_parallel_size, self.moe_tensor_parallel_size))
+        return groups or max(width // (sharers or (1 if self.enable_attention_dp else width)), 1)
 
     def step_tokens(self, on_cpu: bool) -> int:
         """A CPU is at full speed with a few hundred rows, and more would only make streams and cancellations wait."""

@@ -15,11 +15,12 @@ from ekiden.core.handoff.messages import (
     OwnerMessage,
     ReaderMessage,
     Release,
+    Ticket,
     Verdict,
 )
 from ekiden.core.intake import Intake, Limits
 from ekiden.core.kv_cache import KvCache
-from ekiden.core.messages import Cancel, Finished, PeerLost, Scored, Started, Stats, Submit, Update
+from ekiden.core.messages import CacheChanges, Cancel, Finished, PeerLost, Scored, Started, Stats, Submit, Update
 from ekiden.core.plan import Plan, StepResult
 from ekiden.core.scheduler import Scheduler, Step
 from ekiden.core.sequence import Sequence, State
@@ -34,14 +35,19 @@ Message = Submit | Cancel | PeerLost | ReaderMessage | OwnerMessage
 
 class Engine:
     def __init__(
-        self, options: Options, limits: Limits, identity: Identity | None = None, store: Store | None = None
+        self,
+        options: Options,
+        limits: Limits,
+        identity: Identity | None = None,
+        store: Store | None = None,
+        slots: range | None = None,
     ) -> None:
         """Without an identity it neither fetches nor lends."""
         self._stats, self._intake = Stats(), Intake(limits)
         self.cache = KvCache(options.kv_cache_config, limits.pages, limits.layout)
-        self._scheduler = Scheduler(options, self.cache, self._stats, observer=self)
+        self._scheduler = Scheduler(options, self.cache, self._stats, self, slots or range(options.max_batch_size))
         self._speculator = Speculator(options, self.cache) if draft_length(options.speculative_config) else None
-        self._committed_sec = 0.0
+        self._committed_sec, self._pipelined = 0.0, options.pipeline_parallel_size > 1
         self._sequences: dict[tuple[bytes, int], Sequence] = {}
         self._in_flight: deque[Step] = deque()
         self._updates: defaultdict[bytes, Update] = defaultdict(lambda: Update(self._stats))
@@ -60,6 +66,28 @@ class Engine:
     @property
     def idle(self) -> bool:
         return not (self._sequences or self._in_flight or self.has_deadlines)
+
+    @property
+    def awaits_drafts(self) -> bool:
+        """Where each sequence goes on depends on how many of its drafts were right. A pipeline waits in any case."""
+        return bool(self._in_flight and self._in_flight[-1].plan.drafts and not self._pipelined)
+
+    def has_request(self, client: bytes, request_id: int) -> bool:
+        return (client, request_id) in self._sequences
+
+    def cached_tokens(self, request: Submit) -> int:
+        if self._intake.find_problem(request):
+            return 0
+        return self.cache.cached_tokens(self._intake.make_sequence(b"", request, 0.0))
+
+    def follow_cache(self) -> tuple[int, list[int]]:
+        return self.cache.follow()
+
+    def take_cache_changes(self) -> CacheChanges | None:
+        return self.cache.take_changes()
+
+    def on_read_ended(self, ticket: Ticket, rank: int, succeeded: bool, now_sec: float) -> None:
+        self.fetcher.on_read_ended(ticket, rank, succeeded, now_sec)
 
     def stats(self) -> Stats:
         self._stats.running = len(self._scheduler.running)
@@ -114,8 +142,8 @@ class Engine:
         self.lender.tick(now_sec)
 
     def schedule(self, now_sec: float) -> Plan | None:
-        if self._in_flight and self._in_flight[-1].plan.drafts:
-            return None  # where each sequence goes on depends on how many of its drafts were right
+        if self.awaits_drafts:
+            return None
         for sequence in self.tiers.finish_copies(now_sec) if self.tiers else ():
             self._turn_to_peers(sequence, now_sec)
         step = self._scheduler.schedule(now_sec)

@@ -96,13 +96,8 @@ def _sized(feature: str, advice: str = "") -> Lack:
 
 
 _FEATURES = {
-    "tensor_parallel_size moe_tensor_parallel_size": _sized(
-        "tensor parallelism", "`workers` runs whole copies of the model"
-    ),
-    "pipeline_parallel_size": _sized("pipeline parallelism"),
     "context_parallel_size": _sized("context parallelism"),
-    "moe_expert_parallel_size moe_cluster_parallel_size": _sized("expert parallelism"),
-    "enable_attention_dp": Lack("attention data parallelism", "on one GPU it changes nothing, so remove it"),
+    "moe_cluster_parallel_size": _sized("cluster parallelism of experts"),
     "dwdp_config": Lack("weight data parallelism"),
     "ray_*": Lack("placement by Ray"),
     "metadata_server_config_file": Lack("an etcd registry", "`disagg_cluster` can use the front's own"),

@@ -59,6 +59,9 @@ class KvCache:
             held[str(window or "full")] += self.pool.held_by_group[group]
         return {name: pages / held.total() for name, pages in held.items()}
 
+    def cached_tokens(self, sequence: Sequence) -> int:
+        return self.longest_prefix(sequence, 0, self.pool.published.__contains__) * self.block_size
+
     def claim(self, sequence: Sequence) -> Claim | None:
         """None if the sequence does better to wait: another is computing its next block."""
         if sequence.awaited_block is not None and self._worth_waiting(sequence, sequence.awaited_block):
@@ -153,7 +156,7 @@ class KvCache:
                 # Held, or a transport could be filling it for someone else by the time the device gets to the copy.
                 self.pool.hold(source)
                 sequence.copy_sources.append(source)
-                plan.page_copies.append((source, run[index]))
+                plan.page_copies.append((sequence.slot, source, run[index]))
             sequence.computed = sequence.scheduled = sequence.computed + matching
 
     def end_copy(self, sequence: Sequence) -> None:

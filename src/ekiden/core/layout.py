@@ -35,6 +35,14 @@ class PageLayout(NamedTuple):
         places = tuple(place._replace(in_page=layer) for layer, place in enumerate(self.places))
         return PageLayout(len(places), self.windows, places)
 
+    def of_layers(self, layers: range) -> "PageLayout":
+        """For a pipeline stage. The groups stay, so that a page means the same blocks on every stage."""
+        filled, places = Counter[int](), []
+        for place in self.places[layers.start : layers.stop]:
+            places.append(place._replace(in_page=filled[place.group]))
+            filled[place.group] += 1
+        return PageLayout(max(filled.values()), self.windows, tuple(places))
+
     def pages_needed(self, tokens: int, block_size: int) -> int:
         """For one sequence to reach this length, whatever it finds cached: a window of hits and one to fill."""
         blocks = -(-tokens // block_size)
@@ -62,6 +70,7 @@ def arrange_pages(windows: tuple[Window, ...]) -> PageLayout:
     groups = tuple(window for window in widest_first for _ in range(0, counts[window], size))
     places = []
     for layer, window in enumerate(windows):
-        group, index = divmod(windows[:layer].count(window), size)
+        # Dealt out in turn, so that any run of layers fills the groups evenly.
+        index, group = divmod(windows[:layer].count(window), groups.count(window))
         places.append(Place(groups.index(window) + group, index, window))
     return PageLayout(size, groups, tuple(places))

@@ -49,6 +49,9 @@ class Launch(Struct):
     peering: Peering | None = None
     tokenizer_file: str | None = None  # its tokenizer.json, which grammars need
     drafter: DrafterSpec | None = None
+    # Set by rank 0 for the ranks that it starts.
+    rank: int = 0
+    line_fd: int = -1
 
 
 class Loading(Struct, tag=True):

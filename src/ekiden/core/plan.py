@@ -1,6 +1,9 @@
 """What the scheduler asks of the runner for one step, and what comes back."""
 
-from msgspec import Struct
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+from msgspec import Struct, structs
 
 from ekiden.core.messages import Sampling, Scored
 
@@ -31,7 +34,7 @@ class Plan(Struct):
 
     admissions: list[Admission] = []
     table_writes: list[tuple[int, int, int, int]] = []  # (group, slot, block, page)
-    page_copies: list[tuple[int, int]] = []  # (source, target), in order and before the forward pass
+    page_copies: list[tuple[int, int, int]] = []  # (slot, source, target), in order and before the forward pass
     slots: list[int] = []
     ends: list[int] = []
     counts: list[int] = []
@@ -49,3 +52,25 @@ class StepResult(Struct):
     # For an entry with drafts: the token drawn after each draft that was right, with its score if one is wanted.
     following: dict[int, list[tuple[int, Scored | None]]] = {}
     errors: dict[int, str] = {}  # why a request cannot go on, though its pages are sound
+
+
+def join_plans(plans: list[Plan]) -> Plan:
+    """The plans of engines that share no slot, as one step."""
+    joined = Plan()
+    for plan in plans:
+        first = len(joined.slots)
+        joined.drafts |= {first + entry: count for entry, count in plan.drafts.items()}
+        joined.prompt_scoring += [structs.replace(each, entry=first + each.entry) for each in plan.prompt_scoring]
+        for name in ("admissions", "table_writes", "page_copies", "slots", "ends", "counts", "tokens"):
+            getattr(joined, name).extend(getattr(plan, name))
+    return joined
+
+
+def split_result(result: StepResult, plans: list[Plan]) -> Iterator[StepResult]:
+    """Undoes `join_plans`."""
+    for first, end in pairwise(accumulate((len(plan.slots) for plan in plans), initial=0)):
+        by_entry = (
+            {entry - first: value for entry, value in field.items() if first <= entry < end}
+            for field in structs.astuple(result)[1:]
+        )
+        yield StepResult(result.tokens[first:end], *by_entry)

@@ -48,14 +48,14 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, options: Options, cache: KvCache, stats: Stats, observer: Observer) -> None:
-        self.cache, self.slots = cache, options.max_batch_size
+    def __init__(self, options: Options, cache: KvCache, stats: Stats, observer: Observer, slots: range) -> None:
+        self.cache, self.slots, self._stages = cache, len(slots), options.pipeline_parallel_size
         self.running: list[Sequence] = []  # best first
         self._options, self._stats, self._observer = options, stats, observer
         self._step_tokens = options.step_tokens(on_cpu=False)
         self._waiting: list[tuple[float, bool, int, Sequence]] = []  # a heap; ended ones leave as they surface
         self._leaving: dict[Sequence, int] = {}  # stopped but in flight, and the pages that each will free
-        self._free_slots = list(reversed(range(self.slots)))
+        self._free_slots = list(reversed(slots))
         self._lent_pages: Counter[str] = Counter()  # by reader
         self._lent_slots: Counter[str] = Counter()
 
@@ -177,9 +177,10 @@ class Scheduler:
             self._take_turns(step, step.queue[start:until])
 
     def _take_turns(self, step: Step, sequences: list[Sequence]) -> None:
-        plan = step.plan
+        # A pipeline has a step in each stage, so each takes its part of the sequences.
+        plan, most = step.plan, -(-len(self.running) // self._stages)
         for sequence in sequences:
-            if not step.budget or sequence.state is not State.RUNNING:
+            if not step.budget or sequence.state is not State.RUNNING or len(plan.slots) >= most:
                 break
             if not sequence.begun:
                 if sequence.filled_by or sequence.computed == sequence.goal:
@@ -187,7 +188,8 @@ class Scheduler:
                 self._begin(sequence, plan)
             start = sequence.scheduled
             gap = sequence.goal - start
-            if gap <= 0 and start + 1 >= sequence.max_len:
+            # The first stage of a pipeline cannot take a token from the last before the host has it.
+            if gap <= 0 and (start + 1 >= sequence.max_len or self._stages > 1):
                 continue
             count = 1 if gap <= 0 else min(gap, self._chunk_budget(sequence, step))
             if start + count > sequence.room and not (count := self._grow(sequence, count, step)):

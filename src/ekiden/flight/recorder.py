@@ -46,7 +46,7 @@ class Recorder:
                 *(self._header.process, error, runs.ROOT_VARIABLE),
             )
 
-    def describe(self, **fields: str) -> None:
+    def describe(self, **fields: str | int) -> None:
         """Set fields of the header, which the ring never overwrites."""
         self._header = msgspec.structs.replace(self._header, **fields)
         header = PREFIX.pack(MAGIC, VERSION, self._slots) + msgspec.json.encode(self._header)

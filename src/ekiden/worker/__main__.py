@@ -17,6 +17,8 @@ import msgspec
 from ekiden.core.errors import StartupError, WorkerError
 from ekiden.core.messages import Failed, Launch, Loading, Ready, StartupReport
 from ekiden.flight.worker_recorder import WorkerRecorder
+from ekiden.worker.ranks import processes
+from ekiden.worker.ranks.orders import Line
 from ekiden.worker.watchdog import dump_stacks_on_death, start_watchdog
 
 
@@ -43,7 +45,7 @@ def leave(launched: Future[Launch], status: int) -> NoReturn:
         folder = Path(launched.result().socket_path).parent
         with suppress(OSError):
             for path in folder.iterdir():
-                if path.is_socket():
+                if path.is_socket() or path.name == processes.STORE_FILE:
                     path.unlink(missing_ok=True)
             folder.rmdir()
     # The system takes back all else at once; an orderly exit would wait for a step or a compiler.
@@ -58,8 +60,15 @@ def serve(
             recorder.stage(message.stage)
         os.write(reports_fd, msgspec.json.encode(message) + b"\n")
 
+    def give_up(reason: str) -> NoReturn:
+        recorder.end(f"it gave up: {reason}")
+        os.write(2, f"ERROR: the worker is exiting: {reason}\n".encode())  # the loop may hold logging's lock
+        leave(launched, 1)
+
     # Imported before the launch arrives, so that torch loads while the front fetches the model.
     recorder.stage("imports")
+    from ekiden.worker.ranks.follower import follow
+    from ekiden.worker.ranks.rank import Rank
     from ekiden.worker.server import Server
     from ekiden.worker.worker import Worker
 
@@ -69,20 +78,32 @@ def serve(
     logging.basicConfig(format="%(levelname)s: %(message)s")
     logging.getLogger("ekiden").setLevel(launch.log_level)
     try:
-        worker = Worker(launch, report, recorder)
+        if launch.rank:
+            processes.end_with_parent()
+            recorder.describe(rank=launch.rank, role=launch.role)
+            rank = Rank(launch, lambda loading: recorder.stage(loading.stage), [])
+            os.close(reports_fd)  # the launcher takes the end of the reports for the worker's
+            _settle_down()
+            recorder.describe(device=str(rank.setup.device))
+            follow(rank, Line(launch.line_fd), recorder)
+        worker = Worker(launch, report, recorder, processes.start_ranks(launch, reports_fd, give_up))
         server = Server(worker, launch)
     except StartupError as error:
         recorder.end(f"it could not start: {error}")
         report(Failed(str(error)))
         return
-    # A full collection would walk all of torch's objects in the middle of a step.
-    gc.freeze()
-    gc.enable()
+    _settle_down()
     recorder.describe(id=worker.info.id, role=launch.role, device=worker.info.device)
     start_watchdog(recorder, worker.runner.ops.progress, launch.options.watchdog_timeout_sec)
     last_acts.append(worker.wait_for_disk)
     report(Ready())
     server.run()
+
+
+def _settle_down() -> None:
+    # A full collection would walk all of torch's objects in the middle of a step.
+    gc.freeze()
+    gc.enable()
 
 
 def main() -> NoReturn:

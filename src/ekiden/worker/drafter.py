@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ekiden.core.errors import StartupError
+from ekiden.core.layout import arrange_pages
 from ekiden.core.messages import Launch
 from ekiden.core.spec import ModelSpec
 from ekiden.core.spec.drafter import DrafterSpec
@@ -15,26 +16,28 @@ from ekiden.core.spec.families import FAMILIES
 from ekiden.core.speculation import draft_length
 from ekiden.worker.kernels.ops import Setup
 from ekiden.worker.loading import open_source
-from ekiden.worker.model.checkpoint import Source
+from ekiden.worker.model.checkpoint import Cut, Source
 from ekiden.worker.model.decoder import Decoder
 from ekiden.worker.model.eagle import EAGLE_FAMILY, load_eagle_head
-from ekiden.worker.model.weights import EMBEDDING, HEAD, load_weights
+from ekiden.worker.model.fingerprint import fingerprint
+from ekiden.worker.model.weights import EMBEDDING, HEAD, load_weights, refuse_unused
 from ekiden.worker.runner.drafter import Drafter, EagleDrafter
 
 
 def load_drafter(launch: Launch, drafter: DrafterSpec, target: Decoder[object]) -> tuple[Drafter, str]:
-    """Also returns a fingerprint, as `load_decoder` does."""
+    """Also returns a fingerprint of its weights."""
     setup = _setup(drafter, target.ops.setup, draft_length(launch.options.speculative_config))
     family = EAGLE_FAMILY if drafter.taps else FAMILIES[drafter.spec.architecture]
     try:
-        source = open_source(launch, Path(drafter.folder), family, setup)
+        source = open_source(launch, Path(drafter.folder), family, setup, setup.spec.total_bytes(setup.dtype.itemsize))
         ops = target.ops.beside(setup)
         if drafter.taps:
             return EagleDrafter(
                 load_eagle_head(source, ops, target, drafter.taps), target
-            ), f"{source.fingerprint} {drafter.taps}"
+            ), f"{fingerprint([source.sums])} {drafter.taps}"
         weights = load_weights(_Resized(source, drafter.spec), ops, lambda *_: None)
-        return Drafter(Decoder(ops, weights), target), source.fingerprint
+        refuse_unused(drafter.spec, source.left())
+        return Drafter(Decoder(ops, weights), target), fingerprint([source.sums])
     except StartupError as error:
         raise StartupError(
             f"speculative_model {launch.options.speculative_config.speculative_model!r}: {error}"
@@ -50,7 +53,9 @@ def _setup(drafter: DrafterSpec, target: Setup, most_drafts: int) -> Setup:
         spec = structs.replace(spec, vocab_size=target.spec.vocab_size)
     # A step also takes in the drafts that were accepted before.
     rows = target.max_rows + min(target.max_sequences, target.max_rows) * most_drafts
-    return target._replace(spec=spec, max_rows=rows, fp8_cache=False, guest=True)
+    return target._replace(
+        spec=spec, max_rows=rows, fp8_cache=False, experts_here=None, given_layout=arrange_pages(windows).on_one_page()
+    )
 
 
 class _Resized:
@@ -60,9 +65,9 @@ class _Resized:
         self._source, self._shape, self.is_random = source, (stored.vocab_size, stored.hidden_size), source.is_random
         self.take_scale, self.take_integers = source.take_scale, source.take_integers
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def take(self, name: str, shape: tuple[int, ...], cut: Cut = None) -> Tensor:
         if name not in (EMBEDDING, HEAD) or shape == self._shape:
-            return self._source.take(name, shape)
+            return self._source.take(name, shape, cut)
         return functional.pad(self._source.take(name, self._shape), (0, 0, 0, shape[0] - self._shape[0]))
 
     def left(self) -> Set[str]:

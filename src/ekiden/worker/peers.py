@@ -11,7 +11,8 @@ import zmq
 from ekiden.core.handoff.messages import OwnerMessage, StartRead, TellOwner
 from ekiden.core.messages import Peer, PeerLost
 from ekiden.curve import guard_client
-from ekiden.worker.memory.copier import Copier
+from ekiden.worker.ranks.orders import Forget, Read
+from ekiden.worker.ranks.reading import Readers
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +26,13 @@ class _Line(NamedTuple):
 
 
 class Peers:
-    def __init__(self, poller: zmq.Poller, copier: Copier, cluster_key: str | None) -> None:
-        self.copier, self._poller, self._cluster_key = copier, poller, cluster_key
+    def __init__(self, poller: zmq.Poller, readers: Readers, cluster_key: str | None) -> None:
+        self.readers, self._poller, self._cluster_key = readers, poller, cluster_key
         self._lines: dict[str, _Line] = {}  # by incarnation: an address may pass to another worker
         self._unreachable: list[str] = []
         self._decoder = msgspec.msgpack.Decoder(OwnerMessage)
-        poller.register(copier.fileno(), zmq.POLLIN)
+        for descriptor in readers.descriptors():
+            poller.register(descriptor, zmq.POLLIN)
 
     def tell(self, action: TellOwner) -> None:
         """Never blocks: ZeroMQ queues whatever a slow peer has not taken."""
@@ -44,7 +46,9 @@ class Peers:
     def start_read(self, action: StartRead) -> None:
         address = action.owner.address
         host = urlsplit(address).hostname if address.startswith("tcp://") else None
-        self.copier.read(action.ticket, action.owner.id, host or "127.0.0.1", action.source, action.pairs)
+        self.readers.order(
+            Read(action.ticket, action.owner.id, host or "127.0.0.1", action.source, action.pairs, action.groups)
+        )
 
     def receive(self, ready: dict[object, int]) -> Iterator[OwnerMessage | PeerLost]:
         for peer_id, line in list(self._lines.items()):
@@ -82,4 +86,4 @@ class Peers:
         for each in line:
             self._poller.unregister(each)
             each.close(linger=0)
-        self.copier.forget(peer_id)
+        self.readers.order(Forget(peer_id))

@@ -17,8 +17,8 @@ from ekiden.curve import guard_server
 from ekiden.flight.format import Kind
 from ekiden.worker.grammars.compiler import Compiler
 from ekiden.worker.grammars.gate import Gate
-from ekiden.worker.memory.copier import Copier
 from ekiden.worker.peers import Peers
+from ekiden.worker.ranks.orders import Abort
 from ekiden.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -46,9 +46,8 @@ class Server:
         if worker.store:
             self._poller.register(worker.store.bell.fileno(), zmq.POLLIN)
         self._peers: Peers | None = None
-        if launch.peering and worker.shared_arena:
-            tcp_only = launch.options.cache_transceiver_config.backend == "TCP"
-            self._peers = Peers(self._poller, Copier(worker.shared_arena, tcp_only), launch.peering.key)
+        if launch.peering and worker.readers:
+            self._peers = Peers(self._poller, worker.readers, launch.peering.key)
             self._helper = ThreadPoolExecutor(1, "ekiden-step")
             self._bell, self._ringer = socket.socketpair()
             self._poller.register(self._bell.fileno(), zmq.POLLIN)
@@ -103,10 +102,9 @@ class Server:
             for message in self._peers.receive(ready):
                 self._recorder.transfer(message)
                 self._engine.receive(b"", message, now_sec)
-            if self._peers.copier.fileno() in ready:
-                for ticket, succeeded in self._peers.copier.finished():
-                    self._recorder.read_ended(cast(handoff.Ticket, ticket), succeeded)
-                    self._engine.fetcher.on_read_ended(cast(handoff.Ticket, ticket), 0, succeeded, now_sec)
+            for rank, read in self._peers.readers.finished(ready):
+                self._recorder.read_ended(read.ticket, read.succeeded)
+                self._engine.on_read_ended(read.ticket, rank, read.succeeded, now_sec)
         self._gate.tick(now_sec)
         return ready
 
@@ -126,14 +124,14 @@ class Server:
 
     def _greet(self, front: bytes, hello: Hello) -> None:
         self._fronts[front] = hello
-        version, blocks = self._engine.cache.follow() if hello.follow_cache else (0, [])
+        version, blocks = self._engine.follow_cache() if hello.follow_cache else (0, [])
         stats = self._gate.stats()
         self._send(
             front, msgspec.structs.replace(self._worker.info, stats=stats, cached_blocks=blocks, cache_version=version)
         )
 
     def _flush(self) -> None:
-        updates, changes = self._gate.take_updates(), self._engine.cache.take_changes()
+        updates, changes = self._gate.take_updates(), self._engine.take_cache_changes()
         for front in self._fronts.keys() | updates.keys():
             update = updates.get(front) or Update(self._gate.stats())
             if changes and front in self._fronts and self._fronts[front].follow_cache:
@@ -157,7 +155,7 @@ class Server:
                     case handoff.StartRead() as read, Peers() as peers:
                         peers.start_read(read)
                     case handoff.AbortRead(ticket), Peers() as peers:
-                        peers.copier.abort(ticket)
+                        peers.readers.order(Abort(ticket))
 
     def _send(self, client: bytes, message: Reply | handoff.OwnerMessage) -> None:
         try:

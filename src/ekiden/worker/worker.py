@@ -3,10 +3,11 @@
 import logging
 import os
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Sequence
 from uuid import uuid4
 
+import msgspec
 import torch
 from msgspec import structs
 
@@ -15,17 +16,19 @@ from ekiden.core.errors import StartupError
 from ekiden.core.handoff.messages import PROTOCOL, Identity, Likeness
 from ekiden.core.intake import Limits
 from ekiden.core.messages import Launch, Loading, WorkerInfo
-from ekiden.core.speculation import draft_length
+from ekiden.core.plan import Plan
+from ekiden.core.ranks.pools import Pools
+from ekiden.core.ranks.split import Split
 from ekiden.flight.format import Kind
 from ekiden.flight.worker_recorder import WorkerRecorder
 from ekiden.worker import machine
-from ekiden.worker.drafter import load_drafter
 from ekiden.worker.kernels import kernels_version
 from ekiden.worker.kernels.ops import Setup
-from ekiden.worker.loading import choose_setup, load_decoder
-from ekiden.worker.memory.arena import SharedArena, allocate_arena, share_arena
-from ekiden.worker.memory.exporter import Exporter
-from ekiden.worker.runner.runner import Runner
+from ekiden.worker.model.fingerprint import fingerprint
+from ekiden.worker.model.weights import refuse_unused
+from ekiden.worker.ranks.orders import Line
+from ekiden.worker.ranks.rank import Rank
+from ekiden.worker.ranks.reading import PoolSource, Readers
 from ekiden.worker.tiers.disk import Disk
 from ekiden.worker.tiers.store import TierStore
 
@@ -38,46 +41,47 @@ DISK_GRACE_SEC = 2.0
 
 class Worker:
     def __init__(
-        self, launch: Launch, report: Callable[[Loading], None], recorder: WorkerRecorder | None = None
+        self,
+        launch: Launch,
+        report: Callable[[Loading], None],
+        recorder: WorkerRecorder | None = None,
+        lines: Sequence[Line] = (),
     ) -> None:
+        """`lines` lead to the other ranks."""
         self.recorder = recorder or WorkerRecorder()
-        setup, options = choose_setup(launch), launch.options
-        kernels = setup.device.type if options.kernels == "auto" else options.kernels
-        self.shared_arena: SharedArena | None = None
-        try:
-            decoder, fingerprint = load_decoder(launch, setup, kernels, report)
-            drafter, drafter_name = load_drafter(launch, launch.drafter, decoder) if launch.drafter else (None, "none")
-            report(Loading("kernels", 0, 1))
-            pool = self._allocate(launch, setup, drafter.page_bytes if drafter else 0)
-            self.runner = Runner(decoder, pool, drafter, draft_length(options.speculative_config))
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            raise StartupError(
-                f"too little memory on {setup.device}; try a lower max_num_tokens or free_gpu_memory_fraction: {error}"
-            ) from None
-        limits, worker_id = _fit_limits(launch, setup, len(pool)), uuid4().hex[:12]
-        likeness, identity = _likeness(setup, kernels, fingerprint, drafter_name), None
-        if launch.peering and self.shared_arena:
-            folder, (host, key) = Path(launch.socket_path).parent, structs.astuple(launch.peering)
-            self.exporter = Exporter(self.shared_arena, folder, host, guarded=key is not None)
-            identity = Identity(worker_id, likeness, self.exporter.source)
-        self.store = _open_store(launch, pool, likeness)
-        self.engine = Engine(structs.replace(options, max_num_tokens=setup.max_rows), limits, identity, self.store)
-        self.overlap = not options.disable_overlap_scheduler
+        rank, options = Rank(launch, report, list(lines)), launch.options
+        setup, split, self.runner = rank.setup, rank.split, rank.runner
+        refuse_unused(rank.spec, set.intersection(*(facts.unused for facts in rank.facts)))
+        limits, worker_id = _fit_limits(launch, setup, min(facts.pages for facts in rank.facts)), uuid4().hex[:12]
+        likeness = _likeness(rank)
+        identities = [
+            _identity(worker_id, likeness, rank, pool) if launch.peering else None for pool in range(split.pools)
+        ]
+        self.readers = rank.reader and Readers(rank.reader, list(lines), split)
+        self.store = _open_store(launch, self.runner.pool, likeness)
+        options = structs.replace(options, max_num_tokens=setup.max_rows)
+        self.engine = (
+            Pools(options, limits, identities)
+            if split.pools > 1
+            else Engine(options, limits, identities[0], self.store)
+        )
+        self._stages, self._announced = split.stages, deque[Plan]()
+        self.overlap = not options.disable_overlap_scheduler and split.stages == 1
         # Runs a long call of the runner, which shares no state with the engine.
         self.wait_for: Callable[[Callable[[], None]], None] = lambda work: work()
         self._long_step = False
-        self._scheduled = self._committed = 0  # the numbers of the latest steps to get that far
+        self._scheduled = self._started = self._committed = 0  # the numbers of the latest steps to get that far
         self.info = WorkerInfo(
             id=worker_id,
             pid=os.getpid(),
             role=launch.role,
             device=str(setup.device),
             device_name=machine.device_name(setup.device),
-            kernels=kernels,
+            kernels=rank.kernels,
             dtype=setup.spec.dtype,
             cpu_threads=setup.threads,
             tokens_per_block=setup.tokens_per_block,
-            pages=limits.pages,
+            pages=limits.pages * split.pools,
             context_length=setup.max_positions,
             max_seq_len=limits.max_seq_len,
             max_prompt_len=limits.max_prompt_len,
@@ -88,17 +92,16 @@ class Worker:
         """Start one step, and say whether there was work. With overlap, the one before is read meanwhile."""
         recorder, asynchronous = self.recorder, self.runner.ops.asynchronous
         recorder.enter(Kind.SCHEDULE, self._scheduled + 1)
-        plan, committed = self.engine.schedule(time.monotonic()), False
+        plan, committed = self._next_plan(), False
         if plan:
-            self._scheduled += 1
-            recorder.batch(self._scheduled, plan, self.engine.stats())
-            recorder.enter(Kind.FORWARD if asynchronous else Kind.PREPARE, self._scheduled)
+            self._started += 1
+            recorder.enter(Kind.FORWARD if asynchronous else Kind.PREPARE, self._started)
             self.runner.forward(plan)
         if self.overlap:
             committed = self._commit()
             flush()
         if plan:
-            recorder.enter(Kind.SAMPLE if asynchronous else Kind.COMPUTE, self._scheduled)
+            recorder.enter(Kind.SAMPLE if asynchronous else Kind.COMPUTE, self._started)
             self._long_step = len(plan.tokens) >= LONG_STEP_TOKENS
             self._run(self.runner.sample, blocks=not asynchronous)
         if not self.overlap:
@@ -112,6 +115,15 @@ class Worker:
         while self.store and self.store.has_disk and quiet_looks < 2 and time.monotonic() < deadline_sec:
             quiet_looks = quiet_looks + 1 if self.engine.idle and not self.store.writing else 0
             time.sleep(0.01)
+
+    def _next_plan(self) -> Plan | None:
+        """The oldest, once every stage of the pipeline has been given one."""
+        while len(self._announced) < self._stages and (plan := self.engine.schedule(time.monotonic())):
+            self._scheduled += 1
+            self.recorder.batch(self._scheduled, plan, self.engine.stats())
+            self.runner.announce(plan)
+            self._announced.append(plan)
+        return self._announced.popleft() if self._announced else None
 
     def _commit(self) -> bool:
         if not self.runner.has_unread_step:
@@ -131,21 +143,28 @@ class Worker:
         else:
             work()
 
-    def _allocate(self, launch: Launch, setup: Setup, extra_bytes: int) -> torch.Tensor:
-        config, free_bytes = launch.options.kv_cache_config, machine.share_of_memory(setup.device, launch)
-        if launch.peering is None:
-            return allocate_arena(setup, config, free_bytes, extra_bytes)
-        self.shared_arena = share_arena(setup, config, free_bytes, extra_bytes)
-        return self.shared_arena.tensor
+
+def _likeness(rank: Rank) -> Likeness:
+    """It leaves out how the model is split."""
+    scheme = rank.spec.quantization
+    fields = structs.asdict(rank.spec) | {
+        "quantization": scheme and (scheme.dtype, scheme.granularity, scheme.static_inputs),
+        "KV dtype": rank.setup.cache_dtype,
+        "tokens_per_block": rank.setup.tokens_per_block,
+        "protocol": PROTOCOL,
+        "kernels": rank.kernels,
+        "weights": fingerprint(facts.sums for facts in rank.facts),
+        "drafter": rank.drafter_name,
+    }
+    return {
+        name: str(value) for name, value in fields.items() if name not in ("context_length", "tied_head", "fp8_cache")
+    }
 
 
-def _likeness(setup: Setup, kernels: str, weights: str, drafter: str) -> Likeness:
-    spec = structs.asdict(setup.spec) | {"KV dtype": setup.cache_dtype, "tokens_per_block": setup.tokens_per_block}
-    # These change no page, or are part of the weights' fingerprint or of the KV dtype.
-    for name in ("context_length", "tied_head", "quantization", "fp8_cache"):
-        del spec[name]
-    likeness = {"protocol": PROTOCOL, "kernels": kernels, "weights": weights, "drafter": drafter}
-    return likeness | {name: str(value) for name, value in spec.items()}
+def _identity(worker_id: str, likeness: Likeness, rank: Rank, pool: int) -> Identity:
+    sources = [rank.facts[each].source for each in rank.split.ranks_of(pool)]
+    source = msgspec.msgpack.encode(PoolSource(rank.split, pool, sources))
+    return Identity(worker_id, likeness, source, len(sources), pool, rank.split.pools)
 
 
 def _open_store(launch: Launch, pool: torch.Tensor, likeness: Likeness) -> TierStore | None:
@@ -168,5 +187,9 @@ def _fit_limits(launch: Launch, setup: Setup, pages: int) -> Limits:
         logger.warning(
             "the KV cache holds %d tokens, so the context is cut from %d to that", longest, setup.max_positions
         )
-    longest_prompt = longest if launch.options.enable_chunked_prefill else min(longest, setup.max_rows)
+    longest_prompt = (
+        longest
+        if launch.options.enable_chunked_prefill
+        else min(longest, setup.max_rows // Split.of(launch.options).pools)
+    )
     return Limits(setup.spec.vocab_size, pages, longest, longest_prompt, setup.layout)

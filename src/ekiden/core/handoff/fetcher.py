@@ -85,7 +85,7 @@ class Fetcher:
         self.fetches: dict[Id, Fetch] = {}
         self._identity, self._timeout_sec, self._stats, self._actions = identity, timeout_sec, stats, actions
         self._scheduler, self._cache = scheduler, scheduler.cache
-        self._counter = count()
+        self._counter = count(identity.pool, identity.pools)
         self._avoided: dict[str, float] = {}  # by peer: until when
 
     def room(self) -> int:
@@ -134,7 +134,7 @@ class Fetcher:
             ticket = fetch.id, blocks.start
             fetch.reads.update((ticket, rank) for rank in range(self._identity.ranks))
             pairs = [(page, fetch.targets[cell]) for cell, page in zip(cells, offer.pages, strict=True)]
-            self._actions.append(StartRead(ticket, fetch.owner, offer.source, pairs))
+            self._actions.append(StartRead(ticket, fetch.owner, offer.source, pairs, [group for group, _ in cells]))
         self._check_if_copied(fetch, now_sec)
 
     def on_read_ended(self, ticket: Ticket, rank: int, succeeded: bool, now_sec: float) -> None:

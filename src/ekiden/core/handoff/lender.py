@@ -50,11 +50,14 @@ class Lender:
         self._identity, self._timeout_sec, self._intake = identity, timeout_sec, intake
         self._scheduler, self._room, self._actions = scheduler, room, actions
         self._block_size = scheduler.cache.block_size
-        self._counter = count()
+        self._counter = count(identity.pool, identity.pools)
         self._ended: OrderedDict[Id, Id | None] = OrderedDict()  # by fetch: its lease, if that held to its release
 
+    def knows(self, fetch: Id) -> bool:
+        return fetch in self.leases or fetch in self._ended
+
     def on_ask(self, client: bytes, ask: Ask, now_sec: float) -> None:
-        if ask.fetch in self.leases or ask.fetch in self._ended:
+        if self.knows(ask.fetch):
             return
         if refusal := self._refusal(ask):
             self._remember(ask.fetch, None)

@@ -84,6 +84,7 @@ class StartRead(NamedTuple):
     owner: Peer
     source: bytes
     pairs: list[tuple[int, int]]  # (the owner's page, ours)
+    groups: list[int]  # of each pair
 
 
 class AbortRead(NamedTuple):
@@ -109,4 +110,7 @@ class Identity(NamedTuple):
     id: str
     likeness: Likeness
     source: bytes
-    ranks: int = 1
+    ranks: int = 1  # that each copy a part of every page
+    # Pools of one worker share its id, so they take turns at the numbers.
+    pool: int = 0
+    pools: int = 1

@@ -27,6 +27,11 @@ class Linear(NamedTuple):
     gated: bool = False
     experts: int = 0  # how many there are, if it is an expert's
     only_whole: bool = False  # a router's small errors would change which experts run
+    # The part that one rank has, if not all: of each module's outputs, of the inputs and of the experts.
+    rows: tuple[range, ...] | None = None
+    columns: range | None = None
+    held: range | None = None
+    drops_bias: bool = False
 
     @property
     def outputs(self) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ekiden.core.engine import Engine, Message
 from ekiden.core.errors import RequestError
 from ekiden.core.messages import Cancel, Finished, Stats, Submit, Update
+from ekiden.core.ranks.pools import Pools
 from ekiden.worker.grammars.compiler import Compiler
 from ekiden.worker.grammars.vocabulary import Compiled
 from ekiden.worker.runner.grammar import guide
@@ -28,7 +29,7 @@ class _Held(NamedTuple):
 class Gate:
     """It stands in for the engine wherever a request may be on either side of it."""
 
-    def __init__(self, engine: Engine, compiler: Compiler) -> None:
+    def __init__(self, engine: Engine | Pools, compiler: Compiler) -> None:
         self._engine, self._compiler = engine, compiler
         self._held: dict[Key, _Held] = {}  # oldest first
         self._waiters: dict[Future[Compiled], dict[Key, None]] = {}  # in order of arrival

@@ -52,12 +52,11 @@ class Setup(NamedTuple):
     max_positions: int  # tokens in a sequence
     fp8_cache: bool = False
     experts_here: range | None = None  # under expert parallelism
-    guest: bool = False  # a drafter, which has a part of another model's pages for all of its layers
+    given_layout: PageLayout | None = None  # for a model whose pages belong to a larger whole
 
     @property
     def layout(self) -> PageLayout:
-        layout = arrange_pages(self.spec.windows)
-        return layout.on_one_page() if self.guest else layout
+        return self.given_layout or arrange_pages(self.spec.windows)
 
     @property
     def held_experts(self) -> range:

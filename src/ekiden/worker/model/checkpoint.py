@@ -1,7 +1,6 @@
 """Sources of tensors: a folder of safetensors files, or random numbers."""
 
 from collections.abc import Callable, Set
-from hashlib import blake2b
 from pathlib import Path
 from typing import Protocol
 
@@ -20,11 +19,14 @@ INDEX_FILE = "model.safetensors.index.json"
 # of tensors in a model with experts.
 REMAP_BYTES = 64 * 2**20
 
+# A part of a tensor: for each axis, the stretches to keep. None is the whole.
+Cut = list[list[range]] | None
+
 
 class Source(Protocol):
     is_random: bool
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def take(self, name: str, shape: tuple[int, ...], cut: Cut = None) -> Tensor:
         """The tensor, on the device and in the model's dtype unless it is an FP8 matrix. Each is taken once."""
 
     def take_scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -62,12 +64,12 @@ class Checkpoint:
         self._files: dict[Path, safe_open] = {}
         self._mapped_bytes = 0
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def take(self, name: str, shape: tuple[int, ...], cut: Cut = None) -> Tensor:
         tensor = self._read(name, shape, lambda stored: stored == shape)
         is_fp8 = tensor.dtype == FP8 and tensor.dim() > 1
         if not is_fp8 and (not tensor.is_floating_point() or tensor.element_size() == 1):
             raise StartupError(f"tensor {name!r} is stored as {tensor.dtype}, which is not supported")
-        return tensor.to(self._device, FP8 if is_fp8 else self._dtype, copy=tensor.dim() == 1)
+        return apply_cut(tensor, cut).to(self._device, FP8 if is_fp8 else self._dtype, copy=tensor.dim() == 1)
 
     def take_scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._read(name, shape, lambda stored: _squeezed(stored) == _squeezed(shape))
@@ -94,6 +96,14 @@ class Checkpoint:
         if not fits(tensor.shape):
             raise StartupError(f"tensor {name!r} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         return tensor
+
+
+def apply_cut(tensor: Tensor, cut: Cut) -> Tensor:
+    """Of a mapped file, only the pages that hold the part are read."""
+    for axis, stretches in enumerate(cut or ()):
+        parts = [tensor.narrow(axis, stretch.start, len(stretch)) for stretch in stretches]
+        tensor = torch.cat(parts, axis) if len(parts) > 1 else parts[0]
+    return tensor.contiguous()
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
@@ -131,9 +141,11 @@ class RandomWeights:
         self._dtype, self._device = dtype, device
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def take(self, name: str, shape: tuple[int, ...], cut: Cut = None) -> Tensor:
         mean, deviation = (1.0, 0.1) if name.endswith("norm.weight") else (0.0, shape[-1] ** -0.5)
-        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
+        tensor = torch.empty(
+            [sum(map(len, axis)) for axis in cut] if cut else shape, dtype=self._dtype, device=self._device
+        )
         return tensor.normal_(mean, deviation, generator=self._generator)
 
     def take_scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -143,37 +155,3 @@ class RandomWeights:
 
     def left(self) -> Set[str]:
         return set()
-
-
-class Fingerprinted:
-    """Sums every byte that is taken, so that workers with different weights under one name can tell."""
-
-    def __init__(self, source: Source, salt: bytes, needed: bool = True) -> None:
-        self._needed = needed
-        self._source, self._hash, self.is_random = source, blake2b(salt, digest_size=8), source.is_random
-
-    @property
-    def fingerprint(self) -> str:
-        return self._hash.hexdigest()
-
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self._source.take(name, shape)
-        if not self._needed:
-            return tensor
-        # Hashing the bytes themselves would take longer than loading them. Any change to one weight changes a sum.
-        words = tensor.view(torch.int64).view(-1, tensor.shape[-1] * tensor.element_size() // 8)
-        self._hash.update(torch.cat([words.sum(0), words.sum(1)]).cpu().numpy().tobytes())
-        return tensor
-
-    def take_scale(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return self._hashed(self._source.take_scale(name, shape))
-
-    def take_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return self._hashed(self._source.take_integers(name, shape))
-
-    def left(self) -> Set[str]:
-        return self._source.left()
-
-    def _hashed(self, tensor: Tensor) -> Tensor:
-        self._hash.update(tensor.cpu().numpy().tobytes())
-        return tensor

@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple
 
 from torch import Tensor
 
-from ekiden.worker.kernels.ops import Backend, CachedLayer, Matrix, QkNorm
+from ekiden.worker.kernels.ops import Backend, Cache, CachedLayer, Matrix, QkNorm
 from ekiden.worker.model.rope import rotation_table
 
 
@@ -32,9 +32,9 @@ class Layer(Generic[Matrix]):
 
 @dataclass
 class Weights(Generic[Matrix]):
-    embedding: Matrix
+    embedding: Matrix | None  # only the first stage of a pipeline has it
     layers: list[Layer[Matrix]]
-    final_norm: Tensor
+    final_norm: Tensor | None  # and only the last has this
     head: Matrix
 
 
@@ -44,7 +44,7 @@ class Decoder(Generic[Matrix]):
         self.ops, self.weights = ops, weights
         self.hidden = ops.buffer(spec.hidden_size)
         self.residual = ops.buffer(spec.hidden_size)
-        self._delta = ops.buffer(spec.hidden_size)
+        self.delta = ops.buffer(spec.hidden_size)
         self._qkv = ops.buffer(spec.qkv_size)
         self._attended = ops.buffer(spec.heads * spec.head_dim)
         self._gated = ops.buffer(spec.mlp_size)
@@ -59,30 +59,46 @@ class Decoder(Generic[Matrix]):
         self._tapped = self.ops.buffer(len(layers) * self.ops.setup.spec.hidden_size)
         self._taps = list(zip(layers, self._tapped.chunk(len(layers), dim=1), strict=True))
 
+    def record(self, cache: Cache) -> None:
+        self.ops.record(self.forward, cache, self.weights.head)
+
     def forward(self) -> None:
-        """From the step's tokens to `hidden`, ready for the head."""
+        """From the step's tokens to `hidden`, ready for the head. Between stages, `residual` is what is passed on."""
         ops, layers = self.ops, self.weights.layers
-        ops.embed(self.weights.embedding, self.residual)
+        if self.weights.embedding is not None:
+            ops.embed(self.weights.embedding, self.residual)
         ops.add_norm(self.residual, None, layers[0].attention_norm, self.hidden)
         next_norms = [*(layer.attention_norm for layer in layers[1:]), self.weights.final_norm]
         for index, (layer, next_norm) in enumerate(zip(layers, next_norms, strict=True)):
             self._layer(index, self.hidden)
-            ops.add_norm(self.residual, self._delta, next_norm, self.hidden, layer.branch_norms.mlp)
+            ops.add_norm(self.residual, self.delta, next_norm, self.hidden, layer.branch_norms.mlp)
             for out in (out for tapped, out in self._taps if tapped == index):
                 ops.add_norm(self.residual, None, None, out)
         if self._taps:
             ops.matmul(self._tapped, self._fuse, self.features)
 
     def _layer(self, index: int, normed: Tensor) -> None:
-        """Leaves in `_delta` what the MLP has yet to add to `residual`."""
-        ops, layer, hidden, delta = self.ops, self.weights.layers[index], self.hidden, self._delta
+        """Leaves in `delta` what the MLP has yet to add to `residual`."""
+        ops, layer, hidden, delta = self.ops, self.weights.layers[index], self.hidden, self.delta
         ops.matmul(normed, layer.qkv, self._qkv)
         ops.rope_write(self._qkv, self._rotations[index], layer.qk_norm, layer.cached)
         ops.attention(self._qkv, layer.cached, self._attended)
         ops.matmul(self._attended, layer.out, delta)
+        self._branch_ended()
         ops.add_norm(self.residual, delta, layer.mlp_norm, hidden, layer.branch_norms.attention)
-        if layer.router is None:
-            ops.matmul(hidden, layer.gate_up, self._gated)
-            ops.matmul(self._gated, layer.down, delta)
-        else:
-            ops.experts(hidden, layer.router, layer.gate_up, layer.down, delta)
+        self._mlp(layer)
+        self._branch_ended()
+
+    def _mlp(self, layer: Layer[Matrix]) -> None:
+        mlp(self.ops, layer, self.hidden, self._gated, self.delta)
+
+    def _branch_ended(self) -> None:
+        """Attention or the MLP has left its result in `delta`."""
+
+
+def mlp(ops: Backend[Matrix], layer: Layer[Matrix], x: Tensor, gated: Tensor, out: Tensor) -> None:
+    if layer.router is None:
+        ops.matmul(x, layer.gate_up, gated)
+        ops.matmul(gated, layer.down, out)
+    else:
+        ops.experts(x, layer.router, layer.gate_up, layer.down, out)

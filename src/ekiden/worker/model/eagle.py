@@ -30,11 +30,12 @@ class EagleHead(Decoder[Matrix], Generic[Matrix]):
     def forward(self) -> None:
         ops, layer = self.ops, self.weights.layers[0]
         embedded, features = self._joined.chunk(2, dim=1)
-        ops.embed(self.weights.embedding, self._delta)
-        ops.add_norm(self._delta, None, layer.attention_norm, embedded)
+        assert self.weights.embedding is not None
+        ops.embed(self.weights.embedding, self.delta)
+        ops.add_norm(self.delta, None, layer.attention_norm, embedded)
         ops.add_norm(self.residual, None, self._feature_norm, features)
         self._layer(0, self._joined)
-        ops.add_norm(self.residual, self._delta, self.weights.final_norm, self.hidden)
+        ops.add_norm(self.residual, self.delta, self.weights.final_norm, self.hidden)
 
 
 def load_eagle_head(

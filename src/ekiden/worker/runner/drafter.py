@@ -38,8 +38,7 @@ class Drafter:
         """`room` is its bytes of each page."""
         setup = self._ops.setup
         table = target.page_table[:1].expand(len(setup.layout.windows), -1, -1)
-        cache = Cache(setup.view_pages(room), table, target.last_tokens)
-        self._ops.record(self.decoder.forward, cache, self.decoder.weights.head)
+        self.decoder.record(Cache(setup.view_pages(room), table, target.last_tokens))
 
     def admit(self, slot: int) -> None:
         self._backlog.pop(slot, None)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ekiden.core.plan import Plan, StepResult
-from ekiden.worker.kernels.ops import Cache
+from ekiden.worker.kernels.ops import Cache, Ints
 from ekiden.worker.kernels.transfer import upload
 from ekiden.worker.model.decoder import Decoder
 from ekiden.worker.runner.batch import make_batch
@@ -17,7 +17,7 @@ from ekiden.worker.runner.sampler import Drafts, Sampled, Sampler
 class Runner:
     def __init__(self, decoder: Decoder[Any], pool: torch.Tensor, drafter: Drafter | None, most_drafts: int) -> None:
         """`pool` is bytes, a row for each page: the decoder's part, then the drafter's."""
-        self.ops, self.pool, self.drafter = decoder.ops, pool, drafter
+        self.decoder, self.ops, self.pool, self.drafter = decoder, decoder.ops, pool, drafter
         setup = self.ops.setup
         # Each row starts at a multiple of 16 bytes, or Triton would compile a variant for it.
         blocks = 4 * -(-setup.max_positions // (4 * setup.tokens_per_block))
@@ -27,12 +27,18 @@ class Runner:
             page_table=torch.zeros(table_shape, dtype=torch.int32, device=setup.device),
             last_tokens=torch.zeros((1 + most_drafts) * setup.max_sequences, dtype=torch.int32, device=setup.device),
         )
-        self.ops.record(decoder.forward, self.cache, decoder.weights.head)
+        decoder.record(self.cache)
         if drafter:
             drafter.attach(pool[:, setup.page_bytes :], self.cache)
-        self._sampler = Sampler(decoder)
+        self._sampler = Sampler(self.ops, self.logits)
         self._unread: tuple[Plan, Sampled] | None = None
         self._sampled_event = torch.cuda.Event() if setup.device.type == "cuda" else None
+
+    def announce(self, plan: Plan) -> None:
+        """For the earlier stages of a pipeline, which start on a plan before `forward` is called for it."""
+
+    def logits(self, rows: Ints) -> torch.Tensor:
+        return self.ops.logits(self.decoder.hidden, rows)
 
     def forward(self, plan: Plan) -> None:
         self._plan, self._batch = plan, make_batch(plan.slots, plan.ends, plan.counts, plan.tokens)
@@ -47,7 +53,7 @@ class Runner:
                 self.drafter.note_pages(*writes[1:, writes[0] == 0])
             groups, slots, blocks, pages = upload(writes, self.ops.setup.device)
             self.cache.page_table[groups, slots, blocks] = pages
-        for source, target in plan.page_copies:
+        for _, source, target in plan.page_copies:
             self.pool[target] = self.pool[source]
         if self.ops.asynchronous:
             self._compute()

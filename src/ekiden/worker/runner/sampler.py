@@ -1,7 +1,7 @@
 """From a step's hidden states to tokens and logprobs."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import accumulate
@@ -13,9 +13,8 @@ from torch import Tensor
 
 from ekiden.core.messages import Sampling, Scored
 from ekiden.core.plan import Admission, Plan, PromptScoring, StepResult
-from ekiden.worker.kernels.ops import DRAW, Batch, Ints, Scores
+from ekiden.worker.kernels.ops import DRAW, Backend, Batch, Ints, Scores
 from ekiden.worker.kernels.transfer import download, upload
-from ekiden.worker.model.decoder import Decoder
 from ekiden.worker.runner.grammar import Grammar, Guided, masked
 from ekiden.worker.runner.penalties import Edits, edited, needs_edits, within_float32
 
@@ -41,11 +40,11 @@ class Sampled:
 
 
 class Sampler:
-    def __init__(self, decoder: Decoder[Any]) -> None:
-        self._decoder, self._ops = decoder, decoder.ops
-        self._vocab_size = decoder.ops.setup.spec.vocab_size
+    def __init__(self, ops: Backend[Any], logits: Callable[[Ints], Tensor]) -> None:
+        self._ops, self._logits = ops, logits
+        self._vocab_size = ops.setup.spec.vocab_size
         # By slot.
-        self._draws = np.zeros(decoder.ops.setup.max_sequences, DRAW)
+        self._draws = np.zeros(ops.setup.max_sequences, DRAW)
         self._edits: dict[int, Edits] = {}
         self._grammars: dict[int, Grammar] = {}
         self._tops: dict[int, int] = {}
@@ -144,9 +143,6 @@ class Sampler:
         if tops:
             scores = self._score(logits, tokens, np.array(list(tops), np.int32), max(tops.values()))
             sampled.scores.append(({first_pick + row: top for row, top in tops.items()}, scores))
-
-    def _logits(self, rows: Ints) -> Tensor:
-        return self._ops.logits(self._decoder.hidden, rows)
 
     def _score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:
         return Scores(*map(download, self._ops.score(logits, tokens, rows, min(top, self._vocab_size))))

@@ -1,0 +1,1 @@
+"""How a model and its requests are divided among the ranks of one worker."""
