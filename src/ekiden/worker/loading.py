@@ -52,7 +52,7 @@ def choose_setup(launch: Launch, spec: ModelSpec, shard: Shard) -> Setup:
 def load_share(
     launch: Launch, setup: Setup, spec: ModelSpec, shard: Shard, kernels: str, report: Callable[[Loading], None]
 ) -> tuple[Backend[Any], Weights[Any], Fingerprinted]:
-    weight_bytes = spec.total_bytes(setup.dtype.itemsize) // Split.of(launch.options).ranks
+    weight_bytes = spec.held_on(setup.device.type).total_bytes(setup.dtype.itemsize) // Split.of(launch.options).ranks
     source = open_source(launch, Path(launch.folder), FAMILIES[spec.architecture], setup, weight_bytes)
     # Torch's idle threads spin, and would take cores from the kernels and the front.
     torch.set_num_threads(setup.threads if kernels == "reference" else 1)
