@@ -89,7 +89,7 @@ def test_what_tunes_other_engines_is_logged_and_what_is_off_is_not(caplog):
     env_overrides: {TRTLLM_ENABLE_PDL: 1}
     speculative_config: {eagle_choices: , use_dynamic_tree: false, greedy_sampling: true}
     max_beam_width: '1'
-    moe_expert_parallel_size: -1
+    moe_cluster_parallel_size: -1
     lora_config:
     max_seq_len:
     """

@@ -61,7 +61,7 @@ def test_ranges_rebuild_a_page_of_any_split_from_any_other():
         ({"tensor_parallel_size": 4, "moe_expert_parallel_size": 3}, "must be tensor_parallel_size"),
         ({"tensor_parallel_size": 4, "moe_expert_parallel_size": 4, "moe_tensor_parallel_size": 2}, "must be"),
         ({"tensor_parallel_size": 2, "kv_cache_config": {"host_cache_size": 10**9}}, "'host_cache_size' does not work"),
-        ({"tensor_parallel_size": 13}, r"queries \(4\) cannot be divided among 5 ranks"),
+        ({"tensor_parallel_size": 13}, r"size \(72\) cannot be divided among 13 ranks"),
     ],
 )
 def test_what_cannot_be_split_is_refused_by_name(options, message):
