@@ -4,7 +4,8 @@
     PYTHONPATH=src python benchmarks/soak.py --device cpu --requests 9000 --concurrency 64 --output-len 64
 
 The time that the load takes grows with --output-len. The exit code is 0 if the stress test passes, a worker was
-killed, and memory is flat: no peak in the load's last third is over 5% above the peak before it.
+killed, and memory is flat: no peak in the load's last third is over 5% above the peak before it. With
+--kill-every 0 the stress test alone decides.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from pathlib import Path
 
 import psutil
 import uvloop
+from speculation import write_eagle_head
 from structured_inputs import make_tokenizer
 
 from ekiden.tools.client import Client
@@ -37,7 +39,7 @@ SIZES = {"cuda": (16, 2048, 32000, 2**18), "cpu": (2, 128, 1000, 2**15)}
 
 
 @contextmanager
-def serving(device: str) -> Iterator[tuple[str, psutil.Process]]:
+def serving(device: str, all_features: bool) -> Iterator[tuple[str, psutil.Process]]:
     layers, hidden, vocabulary, pool_tokens = SIZES[device.partition(":")[0]]
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -56,20 +58,14 @@ def serving(device: str) -> Iterator[tuple[str, psutil.Process]]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         make_tokenizer(vocabulary).save(f"{folder}/tokenizer.json")
-        Path(folder, "options.yaml").write_text(f"kv_cache_config: {{max_tokens: {pool_tokens}}}")
+        options = {"load_format": "dummy", "prefill": 2, "decode": 2, "device": device, "router": "kv_cache_aware"}
+        options["kv_cache_config"] = {"max_tokens": pool_tokens, "dtype": "fp8" if all_features else "auto"}
+        if all_features:
+            Path(folder, "head").mkdir()
+            options |= {"quantization": "fp8", "speculative_config": write_eagle_head(f"{folder}/head", config)}
+        Path(folder, "options.yaml").write_text(json.dumps(options))
         command = [sys.executable, "-m", "ekiden", "serve", folder, "--config", f"{folder}/options.yaml"]
-        command += [
-            "--load_format",
-            "dummy",
-            "--prefill",
-            "2",
-            "--decode",
-            "2",
-            "--device",
-            device,
-            "--port",
-            str(port),
-        ]
+        command += ["--port", str(port)]
         with psutil.Popen(command) as front:
             try:
                 while front.poll() is None and not front.net_connections("tcp"):
@@ -109,13 +105,17 @@ class Soak:
         async with Client(self.url) as client:
             await client.request("/health")  # answered once the workers have loaded
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self.kill_workers()), group.create_task(self.sample_memory())]
+            jobs = [self.sample_memory(), *([self.kill_workers()] if given.kill_every else [])]
+            tasks = [group.create_task(job) for job in jobs]
             client = Client(self.url)
             report = await stress(client, given.requests, given.concurrency, given.seed, self.follow, given.output_len)
             for task in tasks:
                 task.cancel()
         print(f"\n{report}\n\nWorkers killed: {self.kills}")
-        return self.judge_memory() and report.passed and self.kills > 0
+        async with Client(self.url) as client:
+            workers = (await client.fetch("/cluster_info", dict))["workers"]
+        print({field: sum(one[field] for one in workers) for field in ("drafted_tokens", "accepted_tokens")})
+        return report.passed and (not given.kill_every or (self.judge_memory() and self.kills > 0))
 
     def follow(self, stage: str, done: int, total: int) -> None:
         self.ended = done
@@ -170,10 +170,13 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--concurrency", type=int, default=512)
     parser.add_argument("--output-len", type=int, default=640, help="the longest reply; the mean is half of it")
-    parser.add_argument("--kill-every", type=float, default=30, help="seconds; the first kill comes after half")
+    parser.add_argument(
+        "--kill-every", type=float, default=30, help="seconds; the first kill comes after half; 0 is never"
+    )
+    parser.add_argument("--all-features", action="store_true", help="FP8 weights and KV, and an EAGLE-3 head")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    with serving(arguments.device) as (url, front):
+    with serving(arguments.device, arguments.all_features) as (url, front):
         passed = uvloop.run(Soak(url, front, arguments).run())
     sys.exit(0 if passed else 1)
 

@@ -62,7 +62,6 @@ def members(request, folder, tmp_path_factory):
     logs, options = tmp_path_factory.mktemp("members"), {"dtype": "float32", "max_batch_size": 32}
     options |= {"kv": {"max_attention_window": WINDOWS}, "speculative_config": {"adaptive": False, "max_draft_len": 2}}
     options |= CUDA if request.param == "gpu" else {}
-    options |= {"kernels": __import__("os").environ["K"]}
     with ExitStack() as stack:
         started = {name: member(logs, folder, "BOTH", **options, **layout) for name, layout in LAYOUTS.items()}
         yield {name: stack.enter_context(server) for name, server in started.items()}
@@ -95,7 +94,9 @@ def test_batching_chunking_and_reuse_change_no_bit(members, layout):
         with ThreadPoolExecutor(len(requests)) as pool:
             assert list(pool.map(lambda request: server.json(PATH, request)["choices"], requests)) == alone
     after = eventually(lambda: (worker := server.worker())["pages_held"] == 0 and worker)
-    assert after["reused_tokens"] - before["reused_tokens"] > 1000 and after["accepted_tokens"] > before["accepted_tokens"]
+    assert (
+        after["reused_tokens"] - before["reused_tokens"] > 1000 and after["accepted_tokens"] > before["accepted_tokens"]
+    )
 
 
 @pytest.mark.parametrize(("owner", "reader"), HANDOFFS)

@@ -29,7 +29,13 @@ def load_drafter(launch: Launch, drafter: DrafterSpec, target: Decoder[object]) 
     setup = _setup(drafter, target.ops.setup, draft_length(launch.options.speculative_config))
     family = EAGLE_FAMILY if drafter.taps else FAMILIES[drafter.spec.architecture]
     try:
-        source = open_source(launch, Path(drafter.folder), family, setup, setup.spec.held_on(setup.device.type).total_bytes(setup.dtype.itemsize))
+        source = open_source(
+            launch,
+            Path(drafter.folder),
+            family,
+            setup,
+            setup.spec.held_on(setup.device.type).total_bytes(setup.dtype.itemsize),
+        )
         ops = target.ops.beside(setup)
         if drafter.taps:
             return EagleDrafter(
