@@ -75,8 +75,9 @@ def compare(name: str, engines: list[LLM], batches: list[list[str]], params: Sam
         ratios.append(seconds[0] / seconds[1])
     drafted, accepted = (now - then for now, then in zip(counters(engines[1]), before, strict=True))
     print(
-        f"{name}: {median(ratios):.2f}x ({' '.join(f'{ratio:.2f}' for ratio in ratios)}); plain {tokens / seconds[0]:.0f} "
-        f"tok/s; {accepted} of {drafted} drafts accepted, {accepted / (repeats * tokens):.0%} of the tokens",
+        f"{name}: {median(ratios):.2f}x ({' '.join(f'{ratio:.2f}' for ratio in ratios)}); "
+        f"plain {tokens / seconds[0]:.0f} tok/s; "
+        f"{accepted} of {drafted} drafts accepted, {accepted / (repeats * tokens):.0%} of the tokens",
         flush=True,
     )
 

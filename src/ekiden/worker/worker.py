@@ -57,7 +57,7 @@ class Worker:
         identities = [
             _identity(worker_id, likeness, rank, pool) if launch.peering else None for pool in range(split.pools)
         ]
-        self.readers = rank.reader and Readers(rank.reader, list(lines), split)
+        self.readers = Readers(rank.reader, list(lines), split) if rank.reader else None
         self.store = _open_store(launch, self.runner.pool, likeness)
         options = structs.replace(options, max_num_tokens=setup.max_rows)
         self.engine = (

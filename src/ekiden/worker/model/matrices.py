@@ -9,7 +9,7 @@ from torch import Tensor
 from ekiden.core.errors import StartupError
 from ekiden.core.spec import ModelSpec
 from ekiden.core.spec.model import Linear
-from ekiden.core.spec.quantization import MODELOPT_FILE
+from ekiden.core.spec.quantization import BLOCK, MODELOPT_FILE
 from ekiden.worker.kernels.ops import FP8, FP8_MAX, Scales
 from ekiden.worker.model.checkpoint import Cut, Source, apply_cut
 from ekiden.worker.model.quantize import quantize

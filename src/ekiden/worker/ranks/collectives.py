@@ -30,7 +30,7 @@ class Collectives:
         self.rank, self._width = rank, split.width
         self.index = rank % split.width
         self._wire = device if own_gpu else torch.device("cpu")
-        self._store = dist.FileStore(str(folder / STORE_FILE), split.ranks)
+        self._store = dist.FileStore(str(folder / STORE_FILE), split.ranks)  # type: ignore[attr-defined]
         self._store.set_timeout(_FOR_EVER)
         backend = "nccl" if own_gpu else "gloo"
         dist.init_process_group(backend, store=self._store, rank=rank, world_size=split.ranks, timeout=_FOR_EVER)

@@ -67,7 +67,8 @@ class Rank:
             raise StartupError(
                 f"too little memory on {setup.device}; try a lower max_num_tokens or free_gpu_memory_fraction: {error}"
             ) from None
-        self.facts, self.reader = [Facts(len(pool), source.sums, set(source.left()))], None
+        self.facts = [Facts(len(pool), source.sums, set(source.left()))]
+        self.reader: RankReader | None = None
         if launch.peering and self.shared_arena:
             self.exporter = self._export(launch, self.shared_arena, folder)
             self.facts[0].source = self.exporter.source
