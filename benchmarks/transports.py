@@ -1,6 +1,6 @@
 """Times the handoff of scattered KV pages between two processes, beside a plain copy or socket of the same bytes.
 
-    PYTHONPATH=src python benchmarks/transports.py [--device cuda] [--tokens 4096 ...] [--model 8B ...]
+    PYTHONPATH=src python benchmarks/transports.py [--device cuda] [--tokens 4096 ...] [--model 8B ...] [--ranged]
 
 A read is timed from `Copier.read` until its report is in hand, on an open link. The plain figure moves one contiguous
 range, into memory in the same state, in turns with the reads. Figures are medians. Host memory has three states:
@@ -8,6 +8,9 @@ range, into memory in the same state, in turns with the reads. Figures are media
     cold   the reader has never touched its pages, nor read the owner's
     first  it has touched its own, but not read the owner's (the plain figure is the warm one)
     warm   it has done both
+
+With --ranged a read takes one half of each layer's keys and of its values, as one of two tensor ranks would.
+The nixl transport needs that extra, and runs only when it is named.
 """
 
 import argparse
@@ -55,31 +58,38 @@ def host_bytes(arena: SharedArena, size: int) -> memoryview:
     return memory[:size].numpy().data
 
 
-def own(model: str, pages: int, device: str, port: int, pipe: Connection) -> None:
+def own(model: str, pages: int, device: str, backend: str, port: int, pipe: Connection) -> None:
     torch.set_num_threads(1)
     arena = make_arena(model, 2 * pages, device, filled=True)
     payload = host_bytes(arena, pages * arena.page_bytes)
     with (
         tempfile.TemporaryDirectory() as open_folder,
         tempfile.TemporaryDirectory() as guarded_folder,
-        closing(Exporter(arena, Path(open_folder), None, False)) as unguarded,
+        closing(Exporter(arena, Path(open_folder), None, False, backend=backend)) as unguarded,
         closing(Exporter(arena, Path(guarded_folder), None, True)) as guarded,
         socket.create_connection((HOST, port)) as plain,
     ):
         pipe.send_bytes(unguarded.source)
         pipe.send_bytes(guarded.source)
-        while plain.recv(1):
-            plain.sendall(payload)
+        while size := int.from_bytes(plain.recv(8, socket.MSG_WAITALL)):
+            plain.sendall(payload[:size])
 
 
 class Bench:
-    def __init__(self, model: str, pages: int, device: str, plain: socket.socket, sources: list[bytes]) -> None:
+    def __init__(
+        self, model: str, pages: int, device: str, ranged: bool, plain: socket.socket, sources: list[bytes]
+    ) -> None:
         self.model, self.pages, self.device, self.plain = model, pages, device, plain
-        self.sources = {"shared": sources[0], "tcp": sources[0], "tcp guarded": sources[1]}
+        self.sources = {"shared": sources[0], "tcp": sources[0], "tcp guarded": sources[1], "nixl": sources[0]}
         rng = random.Random(0)
         self.pairs = list(zip(rng.sample(range(2 * pages), pages), rng.sample(range(2 * pages), pages), strict=True))
         self.origin, self.target = (make_arena(model, 2 * pages, device, filled=True) for _ in range(2))
-        self.size = pages * self.target.page_bytes
+        page_bytes = self.target.page_bytes
+        part = page_bytes // (2 * MODELS[model][0])
+        self.ranges = (
+            [(start + part // 2, start, part // 2) for start in range(0, page_bytes, part)] if ranged else None
+        )
+        self.size = pages * page_bytes // (2 if ranged else 1)
         self.warm_bytes = host_bytes(self.target, self.size)
 
     def arena(self, state: str) -> SharedArena:
@@ -92,10 +102,11 @@ class Bench:
         return 20 if transport == "shared" and self.target.tensor.is_cuda else 2
 
     def time_read(self, transport: str, state: str) -> float:
-        with closing(Copier(self.arena(state), tcp_only=transport != "shared")) as copier:
+        backend = "NIXL" if transport == "nixl" else "DEFAULT"
+        with closing(Copier(self.arena(state), transport != "shared", backend)) as copier:
             for pairs in [self.pairs[:1], *[self.pairs] * self.repeats(transport, state)]:
                 start = time.perf_counter()
-                copier.read(0, "owner", HOST, self.sources[transport], pairs)
+                copier.read(0, "owner", HOST, self.sources[transport], pairs, self.ranges)
                 select.select([copier], [], [])
                 results = copier.finished()
                 seconds = time.perf_counter() - start
@@ -104,15 +115,16 @@ class Bench:
 
     def time_plain(self, transport: str, state: str) -> float:
         arena = self.arena(state)
+        target, origin = (each.tensor.view(-1)[: self.size] for each in (arena, self.origin))
         buffer = host_bytes(arena, self.size) if state == "cold" else self.warm_bytes
         for _ in range(self.repeats(transport, "cold" if state == "cold" else "warm")):
             start = time.perf_counter()
-            if transport != "shared":
-                self.plain.sendall(b"!")
+            if transport.startswith("tcp"):
+                self.plain.sendall(self.size.to_bytes(8))
                 received = self.plain.recv_into(buffer, self.size, socket.MSG_WAITALL)
                 assert received == self.size
             elif arena.tensor.is_cuda:
-                arena.tensor[: self.pages].copy_(self.origin.tensor[: self.pages])
+                target.copy_(origin)
                 torch.cuda.synchronize()
             else:
                 ctypes.memmove(arena.tensor.data_ptr(), self.origin.tensor.data_ptr(), self.size)
@@ -131,16 +143,23 @@ class Bench:
         )
 
 
-def measure(model: str, pages: int, device: str, transports: list[str], runs: int) -> None:
+def measure(model: str, pages: int, device: str, ranged: bool, transports: list[str], runs: int) -> None:
     ours, theirs = multiprocessing.Pipe()
     with socket.create_server((HOST, 0)) as listener:
-        arguments = (model, pages, device, listener.getsockname()[1], theirs)
+        arguments = (
+            model,
+            pages,
+            device,
+            "NIXL" if "nixl" in transports else "DEFAULT",
+            listener.getsockname()[1],
+            theirs,
+        )
         owner = multiprocessing.get_context("spawn").Process(target=own, args=arguments, daemon=True)
         owner.start()
         theirs.close()
         sources = [ours.recv_bytes(), ours.recv_bytes()]
         with listener.accept()[0] as plain:
-            bench = Bench(model, pages, device, plain, sources)
+            bench = Bench(model, pages, device, ranged, plain, sources)
             states = {"shared": ["cold", "first", "warm"], "tcp": ["cold", "warm"]} if device == "cpu" else {}
             for transport in transports:
                 for state in states.get(transport, ["warm"]):
@@ -154,14 +173,15 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tokens", nargs="+", type=int, default=[4096])
-    parser.add_argument("--transport", nargs="+", choices=transports, default=transports)
+    parser.add_argument("--transport", nargs="+", choices=[*transports, "nixl"], default=transports)
+    parser.add_argument("--ranged", action="store_true")
     parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)
     device = "cuda:0" if options.device == "cuda" else "cpu"
     for model in options.model:
         for tokens in options.tokens:
-            measure(model, tokens // BLOCK, device, options.transport, options.runs)
+            measure(model, tokens // BLOCK, device, options.ranged, options.transport, options.runs)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,6 @@ def keep(new_folder):
 
 @pytest.fixture
 def export(keep, new_folder):
-    return lambda seed, guarded=False, **options: keep(
-        Exporter(make_arena(seed, **options), new_folder(), None, guarded)
+    return lambda seed, guarded=False, backend="DEFAULT", **options: keep(
+        Exporter(make_arena(seed, **options), new_folder(), None, guarded, backend=backend)
     )

@@ -5,9 +5,11 @@ import select
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
+import pytest
 import torch
 
 from ekiden.core.config import KvCacheConfig
@@ -23,6 +25,8 @@ PAGES = 48
 BLOCK = 16
 # Only so that a broken test ends: nothing is expected to come near it. It is below every timeout of the transports.
 PATIENCE_SEC = 8
+
+needs_nixl = pytest.mark.skipif(not find_spec("nixl"), reason="needs the nixl extra")
 
 
 def make_setup(device="cpu", layers=3):
@@ -73,9 +77,9 @@ def mapped_arenas():
 class Reader:
     SEED = 1000
 
-    def __init__(self, tcp_only, **arena_options):
+    def __init__(self, tcp_only=False, backend="DEFAULT", **arena_options):
         self.arena = make_arena(self.SEED, **arena_options)
-        self.copier = Copier(self.arena, tcp_only)
+        self.copier = Copier(self.arena, tcp_only, backend)
 
     def collect(self, count=1):
         results = []
@@ -104,8 +108,8 @@ class Reader:
 
 
 class OwnerProcess:
-    def __init__(self, seed, folder, device="cpu", layers=3, port=0):
-        command = [sys.executable, "-m", __name__, *map(str, (seed, folder, device, layers, port))]
+    def __init__(self, seed, folder, device="cpu", layers=3, port=0, backend="DEFAULT"):
+        command = [sys.executable, "-m", __name__, *map(str, (seed, folder, device, layers, port, backend))]
         root = Path(__file__).parents[2]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=root)
         self.source = bytes.fromhex(self.process.stdout.readline().decode())
@@ -123,7 +127,8 @@ class OwnerProcess:
 
 
 if __name__ == "__main__":
-    seed, folder, device, layers, port = sys.argv[1:]
-    exporter = Exporter(make_arena(int(seed), device, layers=int(layers)), Path(folder), None, False, int(port))
+    seed, folder, device, layers, port, backend = sys.argv[1:]
+    arena = make_arena(int(seed), device, layers=int(layers))
+    exporter = Exporter(arena, Path(folder), None, False, int(port), backend=backend)
     print(exporter.source.hex(), flush=True)
     sys.stdin.read()

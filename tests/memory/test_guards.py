@@ -38,7 +38,9 @@ def heard_until_dropped(connection):
 
 def request(*spans):
     """Of (offset, size) in the owner's arena."""
-    return len(spans).to_bytes(wire.COUNT_BYTES) + b"".join(struct.pack("<3q", at, 0, size) for at, size in spans)
+    return (24 * len(spans)).to_bytes(wire.LENGTH_BYTES) + b"".join(
+        struct.pack("<3q", at, 0, size) for at, size in spans
+    )
 
 
 class Impostor:
@@ -81,9 +83,9 @@ def flip(offset):
 
 
 def shift_second_request(at, sent):
-    """Its offset is changed by 256. Only on an unguarded link does the count of spans show."""
-    tags = 0 if sent.startswith((1).to_bytes(wire.COUNT_BYTES), HANDSHAKE_BYTES) else 3 * cipher.TAG_BYTES
-    return sent[at] ^ (at == HANDSHAKE_BYTES + len(request(FIRST_PAGE)) + wire.COUNT_BYTES + tags + 1)
+    """Its offset is changed by 256. Only on an unguarded link does its length show."""
+    tags = 0 if sent.startswith((24).to_bytes(wire.LENGTH_BYTES), HANDSHAKE_BYTES) else 3 * cipher.TAG_BYTES
+    return sent[at] ^ (at == HANDSHAKE_BYTES + len(request(FIRST_PAGE)) + wire.LENGTH_BYTES + tags + 1)
 
 
 def repeat_first_frame(at, sent):
@@ -197,9 +199,22 @@ def test_strangers_get_no_page_and_no_descriptor(export, keep, family):
         request((8, 256)),
         request((0, 8)),
         request(),
+        (1).to_bytes(wire.LENGTH_BYTES) + b"!",
         random.Random(0).randbytes(100),
     ],
-    ids=["high", "negative", "two pages", "overflow", "backwards", "empty", "odd offset", "odd size", "none", "junk"],
+    ids=[
+        "high",
+        "negative",
+        "two pages",
+        "overflow",
+        "backwards",
+        "empty",
+        "odd offset",
+        "odd size",
+        "none",
+        "cut",
+        "junk",
+    ],
 )
 def test_a_reader_that_asks_for_no_such_bytes_is_dropped(export, keep, frame):
     source = export(1).source

@@ -7,9 +7,11 @@ from threading import Lock
 
 import msgspec
 
+from ekiden.worker.memory import nixl_agent
 from ekiden.worker.memory.arena import SharedArena
 from ekiden.worker.memory.bell import Bell
 from ekiden.worker.memory.lane import Lane, Read
+from ekiden.worker.memory.links import Link, MappedLink, NixlLink, TcpLink
 from ekiden.worker.memory.movers import compile_copies
 from ekiden.worker.memory.spans import ALIGNMENT, SIZE, Pairs, Ranges, Spans, expand, fits
 from ekiden.worker.memory.wire import Source
@@ -24,10 +26,13 @@ class Copier:
     the owner's pages must be fully written, and no step in flight may touch ours.
     """
 
-    def __init__(self, arena: SharedArena, tcp_only: bool) -> None:
-        self.bytes_by_transport: Counter[str] = Counter()  # "shared" and "tcp", of the reads reported as good
+    def __init__(self, arena: SharedArena, tcp_only: bool, backend: str = "DEFAULT") -> None:
+        self.bytes_by_transport: Counter[str] = Counter()  # by `Link.transport`, of the good reads
         self._arena = arena
-        self._may_map = not tcp_only and arena.descriptor is not None
+        self._best: type[Link] = TcpLink if tcp_only or arena.descriptor is None else MappedLink
+        if backend in nixl_agent.BACKENDS:
+            nixl_agent.load_nixl()
+            self._best = NixlLink
         compile_copies(arena)
         self._lanes: dict[Lane, tuple[str, bytes]] = {}  # each with its owner's id and source
         self._unreported: dict[Read, Lane | None] = {}
@@ -99,7 +104,7 @@ class Copier:
             if owner == key and lane.take(read):
                 return lane
         self._lanes = {lane: owner for lane, owner in self._lanes.items() if lane.thread.is_alive()}
-        lane = Lane(self._arena, host, source, self._may_map, self._report)
+        lane = Lane(self._arena, host, source, self._best, self._report)
         lane.take(read)
         lane.thread.start()
         self._lanes[lane] = key

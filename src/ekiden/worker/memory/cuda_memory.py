@@ -63,6 +63,9 @@ def _properties(device: torch.device) -> Any:
     properties = driver.CUmemAllocationProp()
     properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.requestedHandleTypes = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    # Without this a network card cannot register the memory.
+    rdma = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+    properties.allocFlags.gpuDirectRDMACapable = _call("cuDeviceGetAttribute", rdma, device.index)
     _locate(properties.location, device)
     return properties
 

@@ -11,11 +11,11 @@ from threading import Lock, Thread
 import msgspec
 
 from ekiden.core.errors import StartupError
-from ekiden.worker.memory import wire
+from ekiden.worker.memory import nixl_agent, wire
 from ekiden.worker.memory.arena import SharedArena
 from ekiden.worker.memory.bell import Bell, wait_readable
 from ekiden.worker.memory.movers import compile_copies, open_mover
-from ekiden.worker.memory.spans import all_in_source, batches
+from ekiden.worker.memory.spans import SPAN_BYTES, all_in_source, batches, decode
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +32,16 @@ class Exporter:
     """
 
     def __init__(
-        self, arena: SharedArena, folder: Path, host: str | None, guarded: bool, port: int = 0, name: str = "arena"
+        self,
+        arena: SharedArena,
+        folder: Path,
+        host: str | None,
+        guarded: bool,
+        port: int = 0,
+        name: str = "arena",
+        backend: str = "DEFAULT",
     ) -> None:
-        """`name` is that of its Unix socket in `folder`."""
+        """`name` is that of its Unix socket in `folder`. A NIXL `backend` is offered beside the other transports."""
         compile_copies(arena)
         self._arena = arena
         self._lock = Lock()
@@ -45,6 +52,7 @@ class Exporter:
         with ExitStack() as undo:
             try:
                 self._listeners = _listen(host or "127.0.0.1", port, path, undo)
+                self._introduction = self._start_agent(undo) if backend in nixl_agent.BACKENDS else None
             except OSError as error:
                 raise StartupError(f"cannot offer KV pages on {host or '127.0.0.1'} and in {folder}: {error}") from None
             self._closing = Bell()
@@ -58,6 +66,7 @@ class Exporter:
             device_type=arena.tensor.device.type,
             pages=arena.pages,
             page_bytes=arena.page_bytes,
+            offers_nixl=self._introduction is not None,
         )
         self.source = msgspec.msgpack.encode(self._source)
         self._acceptor = Thread(target=self._accept, name="exporter", daemon=True)
@@ -73,6 +82,12 @@ class Exporter:
                 wire.hang_up(connection)
         for thread in self._threads:
             thread.join()
+
+    def _start_agent(self, undo: ExitStack) -> bytes:
+        nixl_agent.load_nixl()
+        agent = nixl_agent.Agent(self._arena, self._listeners[0].getsockname()[0], serving=True)
+        undo.callback(agent.close)
+        return agent.introduce()
 
     def _accept(self) -> None:
         listeners = {listener.fileno(): listener for listener in self._listeners}
@@ -104,7 +119,8 @@ class Exporter:
             if connection.family == socket.AF_UNIX:
                 self._lend_descriptor(connection)
             else:
-                self._send_pages(channel)
+                self._send_spans(channel)
+                self._introduce(channel)
         except OSError as error:
             logger.debug("dropped a connection for KV pages: %s", str(error))
         finally:
@@ -120,14 +136,22 @@ class Exporter:
         # The reader keeps its mapping for as long as this stays open.
         wait_readable([connection.fileno()])
 
-    def _send_pages(self, channel: wire.Channel) -> None:
+    def _send_spans(self, channel: wire.Channel) -> None:
+        """Returns at an empty request."""
         mover = open_mover(self._arena)
-        while True:
-            spans = channel.receive_request()
-            if not all_in_source(spans, self._arena.pages, self._arena.page_bytes):
+        while request := channel.receive_message():
+            if len(request) % SPAN_BYTES:
+                raise ConnectionError("a request is malformed")
+            if not all_in_source(spans := decode(request), self._arena.pages, self._arena.page_bytes):
                 raise ConnectionError("a span is out of range")
             for frame in batches(spans, wire.FRAME_BYTES):
                 mover.send(frame, channel)
+
+    def _introduce(self, channel: wire.Channel) -> None:
+        if self._introduction:
+            channel.send_message(self._introduction)
+            # The reader trusts our agent for as long as this stays open.
+            wait_readable([channel.connection.fileno()])
 
 
 def _listen(host: str, port: int, path: Path | None, undo: ExitStack) -> list[socket.socket]:

@@ -4,13 +4,14 @@ import logging
 import socket
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from threading import Lock, Thread
 
 from ekiden.worker.memory import wire
 from ekiden.worker.memory.arena import SharedArena
 from ekiden.worker.memory.bell import Bell, wait_readable
-from ekiden.worker.memory.links import Link, MappedLink, TcpLink
+from ekiden.worker.memory.links import Link, MappedLink, NixlLink, TcpLink
 from ekiden.worker.memory.movers import open_mover
 from ekiden.worker.memory.spans import Spans
 
@@ -32,9 +33,9 @@ class Lane:
     """
 
     def __init__(
-        self, arena: SharedArena, host: str, source: wire.Source, may_map: bool, report: Callable[[Read], None]
+        self, arena: SharedArena, host: str, source: wire.Source, best: type[Link], report: Callable[[Read], None]
     ) -> None:
-        self._arena, self._host, self._source, self._may_map, self._report = arena, host, source, may_map, report
+        self._arena, self._host, self._source, self._best, self._report = arena, host, source, best, report
         self._lock = Lock()  # guards what follows, and is never held while waiting
         self._queue: deque[Read] = deque()
         self._running: tuple[Read, Link] | None = None
@@ -101,18 +102,26 @@ class Lane:
                 connection.connect(address)
                 if self._ended:  # not every system remembers a hang-up from before the connection was made
                     raise ConnectionAbortedError
-                return kind(connection, self._source, mover)
+                link = kind(connection, self._source, mover)
             except OSError as error:
                 failures.append(f"no {kind.transport} link: {error}")
                 logger.debug("%s", failures[-1])
+                continue
+            if self._best is NixlLink and kind is not NixlLink:
+                reason = "; ".join(failures) or "it does not offer NIXL"
+                logger.warning("reading KV pages from %s over TCP in place of NIXL: %s", self._host, reason)
+            return link
         raise ConnectionError("; ".join(failures))
 
     def _routes(self) -> Iterator[tuple[type[Link], socket.AddressFamily, str | tuple[object, ...]]]:
         """The fastest first."""
         source = self._source
-        if self._may_map and source.socket_path and source.device_type == self._arena.tensor.device.type:
+        alike = source.device_type == self._arena.tensor.device.type
+        if self._best is MappedLink and source.socket_path and alike:
             yield MappedLink, socket.AF_UNIX, source.socket_path
         for family, *_, address in socket.getaddrinfo(self._host, source.tcp_port, type=socket.SOCK_STREAM):
+            if self._best is NixlLink and source.offers_nixl:
+                yield NixlLink, family, address
             yield TcpLink, family, address
 
     def _hold(self, connection: socket.socket | None) -> None:
@@ -144,8 +153,9 @@ class Lane:
 
     def _copy(self, read: Read, link: Link) -> None:
         try:
-            if not any(read.aborted for _ in link.copy(read.spans)):
-                read.transport = link.transport
+            with closing(link.copy(read.spans)) as steps:
+                if not any(read.aborted for _ in steps):
+                    read.transport = link.transport
         except OSError:
             if not read.aborted:
                 raise

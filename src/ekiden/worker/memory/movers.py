@@ -30,7 +30,7 @@ class Mover(ABC):
     copy_bytes: int
 
     def __init__(self, arena: SharedArena) -> None:
-        self._memory = arena.tensor.view(-1).view(torch.uint8)
+        self.arena, self._memory = arena, arena.tensor.view(-1).view(torch.uint8)
         self._base, self._frame_bytes = self._memory.data_ptr(), max(FRAME_BYTES, arena.page_bytes)
 
     @abstractmethod

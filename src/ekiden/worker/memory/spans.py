@@ -9,6 +9,7 @@ Pairs = Sequence[tuple[int, int]]  # (source page, target page)
 Ranges = Sequence[tuple[int, int, int]]  # (offset in the source page, offset in the target page, size)
 Spans = NDArray[np.int64]  # rows of (offset in the source, offset in the target, size)
 SOURCE, TARGET, SIZE = range(3)
+SPAN_BYTES = 24
 
 # Of every offset and size. The copies fault without it.
 ALIGNMENT = 128
@@ -21,6 +22,14 @@ def expand(pairs: Pairs, ranges: Ranges, source_page_bytes: int, target_page_byt
     starts = [(source * source_page_bytes, target * target_page_bytes, 0) for source, target in pairs]
     spans: Spans = np.array(starts, np.int64).reshape(-1, 1, 3) + np.array(ranges, np.int64).reshape(-1, 3)
     return spans.reshape(-1, 3)
+
+
+def encode(spans: Spans) -> bytes:
+    return spans.astype("<i8").tobytes()
+
+
+def decode(message: bytes) -> Spans:
+    return np.frombuffer(message, "<i8").astype(np.int64).reshape(-1, 3)
 
 
 def fits(offset: int, size: int, page_bytes: int) -> bool:

@@ -2,7 +2,8 @@
 
 Every connection opens with a handshake in which each side proves that it knows the exporter's secret. Over a Unix
 socket the exporter then sends its arena's descriptor, and nothing more. Over TCP the copier sends requests, each a
-count and then that many spans, and the exporter answers with their bytes in frames whose sizes both sides can work out.
+message of spans, and the exporter answers with their bytes in frames whose sizes both sides can work out. An empty
+request asks for what NIXL needs to reach the arena, and nothing follows its answer.
 When guarded, every frame is encrypted and authenticated, under a key of that connection and direction.
 """
 
@@ -15,10 +16,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
-import numpy as np
 from msgspec import Struct
 
-from ekiden.worker.memory.spans import MAX_SPANS, Spans
+from ekiden.worker.memory.spans import MAX_SPANS, SPAN_BYTES
 
 if TYPE_CHECKING:
     from ekiden.worker.memory.cipher import FrameCipher
@@ -29,7 +29,8 @@ FRAME_SEC = 60.0
 FRAME_BYTES = 8 << 20
 # A reader waits a round trip for each request.
 REQUEST_BYTES = 1 << 32
-COUNT_BYTES = 4
+LENGTH_BYTES = 4
+MAX_MESSAGE_BYTES = MAX_SPANS * SPAN_BYTES
 TOKEN_BYTES = 32  # of a secret, a nonce or a proof
 
 
@@ -43,6 +44,7 @@ class Source(Struct, frozen=True):
     device_type: str
     pages: int
     page_bytes: int
+    offers_nixl: bool
 
 
 def hang_up(connection: socket.socket) -> None:
@@ -60,6 +62,7 @@ class Channel:
         over_tcp = connection.family != socket.AF_UNIX
         if over_tcp:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a NIXL link's is silent for good
         self._limit_waits(HANDSHAKE_SEC)
         ours = secrets.token_bytes(TOKEN_BYTES)
         theirs = self._swap(ours)
@@ -88,17 +91,17 @@ class Channel:
         for part in self._ciphers[1].unseal(buffers) if self._ciphers else [buffers]:
             _move(part, self._receive_some, deadline_sec)
 
-    def send_request(self, spans: Spans) -> None:
-        self.send([memoryview(len(spans).to_bytes(COUNT_BYTES))])
-        self.send([memoryview(spans.astype("<i8").tobytes())])
+    def send_message(self, message: bytes) -> None:
+        """As two frames: its length, then its bytes."""
+        self.send([memoryview(len(message).to_bytes(LENGTH_BYTES))])
+        self.send([memoryview(message)])
 
-    def receive_request(self) -> Spans:
-        self.receive([count := memoryview(bytearray(COUNT_BYTES))])
-        if not 0 < int.from_bytes(count) <= MAX_SPANS:
-            raise ConnectionError("a request is empty or too long")
-        spans = np.empty((int.from_bytes(count), 3), "<i8")
-        self.receive([spans.data.cast("B")])
-        return spans
+    def receive_message(self) -> bytes:
+        self.receive([length := memoryview(bytearray(LENGTH_BYTES))])
+        if int.from_bytes(length) > MAX_MESSAGE_BYTES:
+            raise ConnectionError("a message is too long")
+        self.receive([message := memoryview(bytearray(int.from_bytes(length)))])
+        return bytes(message)
 
     def _swap(self, ours: bytes) -> bytes:
         theirs = bytearray(len(ours))
@@ -119,7 +122,7 @@ class Channel:
 
 
 def _move(buffers: list[memoryview], move_some: Callable[[list[memoryview]], int], deadline_sec: float) -> None:
-    left = list(buffers)
+    left = [buffer for buffer in buffers if buffer]
     while left:
         if time.monotonic() > deadline_sec:
             raise TimeoutError("the other end stalled")
