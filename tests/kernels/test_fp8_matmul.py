@@ -27,7 +27,7 @@ def quantized(scheme, outputs, inputs, seed):
 
 
 class Mlp:
-    """A norm, which rounds for the first product, then a second product, which needs a kernel for that."""
+    """A norm, which rounds for the first product, then a second product."""
 
     def __init__(self, scheme, dtype):
         ops = self.ops = backend("cuda", dtype, HIDDEN, max(STEPS))
@@ -71,6 +71,9 @@ def test_products_match_the_reference_with_the_same_bits_in_any_step(scheme, dty
     x[-2] = 0
     # Hopper's matrix unit truncates its sums.
     assert mlp.worst_error(x) < (6e-3 if HAS_GPU else 1e-3 if dtype == HALF else 1e-5)
+    # In the largest step, a product on Hopper rounds its own results by a fixed scale.
+    kernels = [launch.kernel.fn.__name__ for _, launch in mlp.ops._launches]
+    assert kernels.count("round_rows") == (0 if scheme == "fixed" and mlp.ops._gpu.hopper else 1)
     whole = mlp(x)
     for rows in STEPS[:-1]:
         assert all(torch.equal(few, all_[-rows:]) for few, all_ in zip(mlp(x[-rows:]), whole, strict=True)), rows

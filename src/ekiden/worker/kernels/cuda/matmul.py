@@ -1,6 +1,6 @@
 """Matrix products. Each output adds its terms in order along K, so every tile shape gives the same bits."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,11 +14,11 @@ from ekiden.worker.kernels.cuda.hopper.many_rows import REGISTERS, many_rows
 from ekiden.worker.kernels.cuda.hopper.matmul import preloading
 from ekiden.worker.kernels.cuda.hopper.operands import scale_tiles, strips
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch, await_inputs
-from ekiden.worker.kernels.cuda.tiles import choose_tile
+from ekiden.worker.kernels.cuda.tiles import Tile, choose_tile
 
 
 class Linear(NamedTuple):
-    weight: Tensor  # [outputs, inputs]; if gated, the rows of gate and up alternate
+    weight: Tensor  # [outputs, inputs]; if gated, the rows of gate and up alternate; if FP8, whole blocks wide
     bias: Tensor | None
     gate: str | None  # the activation, if gated
     scales: WeightScales | None
@@ -38,11 +38,7 @@ def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor | Rounded, matrix
     }  # fmt: skip
     if tile.kernel in ("preloading", "many_rows"):
         operands = [strips(values[:most_rows], tile.rows, tile.inputs), strips(weight, tile.outputs, tile.inputs)]
-        if scales and isinstance(x, Rounded):
-            operands += [scale_tiles(x.scales, tile.rows, tile.inputs, uniform=False)]
-            operands += [scale_tiles(scales.values, tile.outputs, tile.inputs, scales.uniform)]
-        else:
-            operands += [None, None]
+        operands += _staged_scales(x, scales, tile) if scales and isinstance(x, Rounded) else [None, None]
         options["STAGES"] = tile.stages
         if tile.kernel == "many_rows":
             options["maxnreg"] = REGISTERS[tile.warps]
@@ -60,7 +56,14 @@ def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor | Rounded, matrix
     return Launch(gpu, persistent, programs, rows, x_tiles, weight_tiles, factors, bias, out, out_tiles, **options)
 
 
-def absorb_rope_write(product: Launch, qkv: Tensor, tables: tuple[Tensor, ...], head_dim: int, **sizes: int) -> bool:
+def _staged_scales(x: Rounded, scales: WeightScales, tile: Tile) -> list[Any]:
+    return [
+        scale_tiles(x.scales, tile.rows, tile.inputs, uniform=False),
+        scale_tiles(scales.values, tile.outputs, tile.inputs, scales.uniform),
+    ]
+
+
+def absorb_rope_write(product: Launch, qkv: Tensor, tables: tuple[Any, ...], head_dim: int, **sizes: int) -> bool:
     """Have the product that makes `qkv` rotate and cache its heads, if each of its programs holds just one."""
     if product.kernel is not preloading or product.args[-2] is not qkv or product.options["TN"] != head_dim:
         return False

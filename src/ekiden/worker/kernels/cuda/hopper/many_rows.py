@@ -13,8 +13,8 @@ from ekiden.worker.kernels.cuda.fp8 import BLOCK, add_block, load_scales, scale_
 from ekiden.worker.kernels.cuda.hopper import operands
 from ekiden.worker.kernels.cuda.hopper.ring import await_empty, await_full, barriers, give_back
 
-# By the number of warps that multiply, what a thread starts with. Given the fetching warp's, they have at most 240:
-# a kernel whose warps held 256 faulted beside another process.
+# What a thread starts with, by the number of warps that multiply. Those then take the fetching warp's too, and must
+# stay under 256 each: a kernel whose warps held that many faulted beside another process.
 REGISTERS = {4: 128, 8: 168}
 
 
@@ -58,7 +58,6 @@ def _sum_uniform_blocks(
     """For a tile so wide that the registers hold a block's sums for only half of it, and few scales."""
     halves = zeros, zeros
     for step in range(STEPS):
-        added = ()
         for half in gl.static_range(2):
             # Waiting anew, for the stage and for the half before, keeps the compilers from starting this one early.
             stage = await_full(ring, turn + step)
@@ -68,10 +67,9 @@ def _sum_uniform_blocks(
             of_outputs = operands.uniform_scales(
                 weights, stage, half * BLOCK, BLOCK, gl.SliceLayout(0, zeros.type.layout)
             )
-            sums = add_block(halves[half], warpgroup_mma_wait(deps=[pending]), of_rows, of_outputs)
-            added += (warpgroup_mma_wait(deps=[sums]),)
+            sums = add_block(halves[0], warpgroup_mma_wait(deps=[pending]), of_rows, of_outputs)
+            halves = halves[1], warpgroup_mma_wait(deps=[sums])
         give_back(ring, stage)
-        halves = added
     return halves
 
 

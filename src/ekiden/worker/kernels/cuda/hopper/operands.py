@@ -32,7 +32,7 @@ def scale_tiles(scales: Tensor, rows: int, inputs: int, uniform: bool) -> Tensor
     if len(scales) == 1:
         return scales
     if uniform and rows <= BLOCK.value:
-        rows = 2
+        rows = 2  # the others repeat them
     blocks, layout = inputs // STRIP_BYTES, gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32)
     return TensorDescriptor.from_tensor(scales, [blocks, max(rows, _LEAST_STAGE_SCALES // blocks)], layout)
 
@@ -49,7 +49,7 @@ def _buffered(tiles: tl.tensor, STAGES: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @gluon.jit
-def staged(tiles: tl.tensor, scales: tl.tensor, STAGES: tl.constexpr, SCALING: tl.constexpr) -> tuple[tl.tensor, ...]:
+def staged(tiles: tl.tensor, scales: tl.tensor, STAGES: tl.constexpr, SCALING: tl.constexpr) -> tl.tensor:
     operand = _buffered(tiles, STAGES)
     if SCALING == "blocks":
         operand += _buffered(scales, STAGES)
@@ -118,10 +118,12 @@ def add_blocks(left: tl.tensor, right: tl.tensor, stage: tl.tensor, sums: tl.ten
     pending, scales = (), ()
     for index in gl.static_range(STRIPS):
         blocks = strip(left, stage, index), strip(right, stage, index).permute([1, 0])
-        pending += (warpgroup_mma(*blocks, gl.zeros_like(sums), use_acc=False, is_async=True),)
+        started = warpgroup_mma(*blocks, gl.zeros_like(sums), use_acc=False, is_async=True)
+        pending += (started,)  # type: ignore[assignment]
     for index in gl.static_range(STRIPS):
         left_scales = strip_scales(left, stage, index, gl.SliceLayout(1, SUMS))
-        scales += ((left_scales, strip_scales(right, stage, index, gl.SliceLayout(0, SUMS))),)
+        right_scales = strip_scales(right, stage, index, gl.SliceLayout(0, SUMS))
+        scales += ((left_scales, right_scales),)  # type: ignore[assignment]
     for index in gl.static_range(STRIPS):
         sums = add_block(sums, warpgroup_mma_wait(STRIPS - 1 - index, deps=[pending[index]]), *scales[index])
     return sums
