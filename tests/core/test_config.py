@@ -39,7 +39,7 @@ from ekiden.core.schema import all_settings
         ("speculative_config: {decoding_type: Medusa}", "drafts by Medusa"),
         ("speculative_config: {decoding_type: Eagle3, use_dynamic_tree: true}", "tree drafts"),
         ("speculative_config: {greedy_sampling: false}", "inexact acceptance"),
-        ("cache_transceiver_config: {backend: nixl}", "NIXL.*DEFAULT"),
+        ("cache_transceiver_config: {backend: mpi}", "MPI.*DEFAULT"),
         ("quant_config: {quant_algo: W4A16_AWQ}", "weights in W4A16_AWQ"),
         ("quant_config: {quant_algo: FP8, exclude_modules: [lm_head]}", "exclude_modules"),
         ("kv_cache_config: {max_gpu_total_bytes: 1e9}", "a cap in bytes"),

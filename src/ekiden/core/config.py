@@ -60,7 +60,8 @@ class SpeculativeConfig(Struct, frozen=True, kw_only=True):
 
 class CacheTransceiverConfig(Struct, frozen=True, kw_only=True):
     backend: Annotated[
-        Literal["DEFAULT", "TCP"], about("How pages move. `DEFAULT` is shared memory on one host, else TCP.")
+        Literal["DEFAULT", "TCP", "NIXL", "UCX"],
+        about("How pages move. `DEFAULT` is shared memory on one host, else TCP. `NIXL` (or `UCX`) is for RDMA."),
     ] = "DEFAULT"
     kv_transfer_timeout_ms: Annotated[Positive, about("How long a peer may be silent before a fetch ends.")] = 60000
 

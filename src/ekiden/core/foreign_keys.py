@@ -148,8 +148,8 @@ LACKING_VALUES = {
         ("MTP", "Medusa", "Lookahead", "PARD", "DFlash", "DSpark", "User_Provided", "SaveState"),
     ),
     "cache_transceiver_config.backend": (
-        Lack("transfers by {}", "DEFAULT uses shared memory or TCP"),
-        ("NIXL", "UCX", "MPI", "MOONCAKE"),
+        Lack("transfers by {}", "DEFAULT uses shared memory or TCP, and NIXL uses RDMA"),
+        ("MPI", "MOONCAKE"),
     ),
     "kv_cache_config.dtype": (Lack("a KV cache in {}"), ("NVFP4", "INT8", "FP8_DS_MLA", "FP8_E5M2")),
     "quantization": (Lack("weights in {}"), ("NVFP4", "W4A16", "W4A16_AWQ", "W4A8_AWQ", "W4A16_GPTQ", "AWQ", "GPTQ")),

@@ -72,7 +72,8 @@ class Rank:
         if launch.peering and self.shared_arena:
             self.exporter = self._export(launch, self.shared_arena, folder)
             self.facts[0].source = self.exporter.source
-            copier = Copier(self.shared_arena, launch.options.cache_transceiver_config.backend == "TCP")
+            transport = launch.options.cache_transceiver_config.backend
+            copier = Copier(self.shared_arena, transport == "TCP", transport)
             slab_bytes = setup.page_shape[-1] * setup.cache_dtype.itemsize
             self.reader = RankReader(copier, self.spec, self.split, launch.rank, slab_bytes)
         if group and launch.rank:
@@ -89,8 +90,9 @@ class Rank:
 
     def _export(self, launch: Launch, arena: SharedArena, folder: Path) -> Exporter:
         assert launch.peering
+        host, guarded, name = launch.peering.host, launch.peering.key is not None, f"arena{launch.rank or ''}"
         return Exporter(
-            arena, folder, launch.peering.host, launch.peering.key is not None, name=f"arena{launch.rank or ''}"
+            arena, folder, host, guarded, name=name, backend=launch.options.cache_transceiver_config.backend
         )
 
 
