@@ -59,7 +59,7 @@ class Collectives:
         """Every rank of the stage ends with the sum of their `x`."""
         if self._width == 2 or x.nbytes <= _SMALL_BYTES:
             terms = self._room(x, self._width * len(x), x.shape[1])
-            dist.all_gather_into_tensor(terms, self._out(x), self._stage)
+            dist.all_gather(list(terms.chunk(self._width)), self._out(x), self._stage)
             _add_in_order(terms, x)
             return
         rows = [len(part) for part in x.tensor_split(self._width)]
