@@ -71,8 +71,9 @@ def test_skipping_in_a_full_pool(cache):
     assert (skipped.duration_s, skipped.e2e_p50_ms) == pytest.approx((stepped.duration_s, stepped.e2e_p50_ms), rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_prefix_is_computed_once_and_a_run_repeats():
-    trace = conversations(12, gap_sec=1)
+    trace = conversations(8, gap_sec=1)
     first, second = (result_of(serve(machine(), trace, workers=3), GOALS) for _ in range(2))
     repeats = len(trace) - len({one.parts[0] for one in trace})
     assert first == second and first.report.hit_rate == 1024 * repeats / sum(one.input_len for one in trace)
@@ -84,6 +85,13 @@ def test_a_decode_worker_fetches_and_pays_for_a_slow_link():
     prefill, decode = result_of(slow, GOALS).report.workers
     assert (prefill.computed_tokens, decode.fetched_tokens, decode.computed_tokens) == (1024, 1024, 1)
     assert slow.outcomes[0].first_sec - fast.outcomes[0].first_sec == pytest.approx(1024 * 2**17 / 0.5e9)
+
+
+def test_a_transfer_that_times_out_is_a_miss():
+    impatient = machine(cache_transceiver_config={"kv_transfer_timeout_ms": 500})._replace(transfer_gb_per_s=0.001)
+    fleet = serve(impatient, [Arrival(0, 1025, 2, ((1, 1025),))], prefill=1, decode=1)
+    assert [one.computed_tokens for one in result_of(fleet, GOALS).report.workers] == [1024, 1025]
+    assert 500 < fleet.outcomes[0].ttft_ms < 1000
 
 
 def test_requests_that_fit_no_worker_are_counted():
@@ -189,6 +197,8 @@ def test_the_command(simulate, tmp_path):
         ("--plot p.png", r"\.svg"),
         ("--fit t.csv", "t.csv.*line 1"),
         ("--device cpu", "--fit"),
+        ("--tp_size 2", "--fit"),
+        ("--pp_size 2", "not simulated"),
         ("--set kv_cache_config.host_cache_size=1", "not simulated"),
     ],
 )

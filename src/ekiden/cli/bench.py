@@ -10,6 +10,7 @@ from typer import Option
 
 from ekiden.cli.flags import MODEL_HELP, engine_flags
 from ekiden.core.errors import EkidenError
+from ekiden.core.speculation import draft_length
 
 if TYPE_CHECKING:
     from ekiden.tools.bench.report import Report
@@ -119,6 +120,8 @@ def _describe(report: "Report") -> dict[str, str]:
     for name, ms in latencies.items():
         if ms:
             rows[name] = f"p50 {ms.p50:,.2f} ms, p90 {ms.p90:,.2f} ms, p99 {ms.p99:,.2f} ms"
+    if report.setup and draft_length(report.setup.options.speculative_config):
+        rows["Speculation"] = "on, which random prompts flatter"
     if limit:
         rows["Share of the limit"] = f"{limit.share:.0%} of {limit.output_tokens_per_s:,.1f} tok/s ({limit.ceilings})"
         if limit.tpot_ms:

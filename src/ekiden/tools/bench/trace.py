@@ -19,7 +19,7 @@ from ekiden.core.errors import EkidenError
 # The tokens that one of `hash_ids` may stand for. A file does not say, so the first that fits all its lines is taken.
 HASH_BLOCKS = (512, 256, 128, 64, 32, 16, 1024)
 MAX_LINE_CHARS = 2**24
-MAX_SECONDS = 1e11
+MAX_SECONDS = 1e10
 CSV_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 
 
@@ -40,8 +40,8 @@ class _Row(Struct):
 
 def read_trace(path: Path, most: int | None = None, speed: float = 1.0) -> list[Arrival]:
     """The file's first `most` requests, in order of time from 0, arriving `speed` times as fast."""
-    if not 1e-6 <= speed < math.inf:
-        raise EkidenError(f"--speed must be finite and at least 0.000001, not {speed}")
+    if not 0.001 <= speed < math.inf:
+        raise EkidenError(f"--speed must be finite and at least 0.001, not {speed}")
     try:
         rows = dict(islice(_rows(read_lines(path)), most))
         if not rows:

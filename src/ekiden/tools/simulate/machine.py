@@ -66,6 +66,7 @@ class Machine(NamedTuple):
     def with_options(self, values: Mapping[str, Any]) -> "Machine":
         """For a measured machine, which keeps its rates and the bytes of its pool."""
         options = split_options(overlay(msgspec.to_builtins(self.options), values), Layout)[1]
+        _check_ranks(options, self.options.tensor_parallel_size)
         return self._replace(
             spec=apply_options(self.spec, options).held_on("cpu" if self.on_cpu else "cuda"), options=options
         )
@@ -78,6 +79,8 @@ class Machine(NamedTuple):
         cache = self.options.kv_cache_config
         if cache.host_cache_size or cache.disk_cache_size:
             raise EkidenError("the host and disk caches are not simulated; a larger pool is the nearest stand-in")
+        if self.options.pipeline_parallel_size > 1 or self.options.enable_attention_dp:
+            raise EkidenError("pipeline parallelism and attention data parallelism are not simulated")
         budget, off = self.options.step_tokens(self.on_cpu), SpeculativeConfig(max_draft_len=0)
         return structs.replace(self.options, max_num_tokens=budget, speculative_config=off)
 
@@ -94,7 +97,15 @@ class Machine(NamedTuple):
 
 
 def h100(options: Options, model: str = DEFAULT_MODEL, spec: ModelSpec | None = None) -> Machine:
+    _check_ranks(options, 1)
     spec = apply_options(spec or parse_spec(_DEFAULT_CONFIG), options)
     free_bytes = H100_BYTES - spec.total_bytes(BYTES_PER_ELEMENT[spec.dtype])
     pool_bytes = free_bytes * options.kv_cache_config.free_gpu_memory_fraction
     return Machine(f"{model} on an H100, from its roofline", spec, options, False, pool_bytes, H100_RATES)
+
+
+def _check_ranks(options: Options, measured: int) -> None:
+    if options.tensor_parallel_size != measured:
+        raise EkidenError(
+            "to simulate a worker with that tensor_parallel_size, measure one and give the output to --fit"
+        )

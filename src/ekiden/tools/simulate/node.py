@@ -7,7 +7,6 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from ekiden.core.engine import Message
-from ekiden.core.errors import EkidenError
 from ekiden.core.handoff import messages as handoff
 from ekiden.core.messages import Role, Update, WorkerInfo
 from ekiden.core.plan import Plan, StepResult
@@ -72,6 +71,7 @@ class Node:
         self._leap: Leap | None = None  # that comes before those plans
         self._since_sec = 0.0  # when the leap, or else the first plan, began
         self._alarm = 0  # the number of the one that is still meant
+        self._reads: set[handoff.Ticket] = set()
         self._link_free_sec = 0.0
         self._last_token_sec: dict[int, float] = {}
         self._ticking = False
@@ -151,17 +151,20 @@ class Node:
                     clock.soon(partial(nodes[client.decode()].receive, b"", answer))
                 case handoff.StartRead(ticket, pairs=pairs):
                     self._link_free_sec = max(self._link_free_sec, clock.now_sec) + len(pairs) * self._page_sec
-                    clock.at(self._link_free_sec + READ_LATENCY_SEC, partial(self._end_read, ticket))
-                case handoff.Exit(reason):
-                    raise EkidenError(f"a simulated worker would exit, as its transfers are too slow: {reason}")
-        if self.engine.has_deadlines and not self._ticking:
+                    self._reads.add(ticket)
+                    clock.at(self._link_free_sec + READ_LATENCY_SEC, partial(self._end_read, ticket, True))
+                case handoff.AbortRead(ticket):
+                    clock.soon(partial(self._end_read, ticket, False))
+        if not self._ticking and (self.engine.has_deadlines or not (self._plans or self.engine.idle)):
             self._ticking = True
             clock.at(clock.now_sec + TICK_SEC, self._tick)
 
-    def _end_read(self, ticket: handoff.Ticket) -> None:
-        self._land()
-        self.engine.fetcher.on_read_ended(ticket, 0, True, self._clock.now_sec)
-        self._react()
+    def _end_read(self, ticket: handoff.Ticket, succeeded: bool) -> None:
+        if ticket in self._reads:
+            self._reads.remove(ticket)
+            self._land()
+            self.engine.fetcher.on_read_ended(ticket, 0, succeeded, self._clock.now_sec)
+            self._react()
 
     def _tick(self) -> None:
         self._ticking = False
