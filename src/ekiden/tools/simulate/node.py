@@ -47,7 +47,7 @@ class Node:
         self._world, self._clock, self._demand = world, world.clock, machine.demand
         options, limits = machine.engine_options(), machine.limits()
         self.engine = SkippingEngine(options, limits, handoff.Identity(id, {}, b""))
-        self.engine.cache.follow()
+        self.engine.follow_cache()
         self.info = WorkerInfo(
             id=id,
             role=role,
@@ -133,7 +133,7 @@ class Node:
 
     def _report(self) -> None:
         update = self.engine.take_updates().get(FRONT) or Update(self.engine.stats())
-        update.cache_changes = self.engine.cache.take_changes()
+        update.cache_changes = self.engine.take_cache_changes()
         now_sec, last_sec = self._clock.now_sec, self._last_token_sec
         self._world.gaps_sec.update([now_sec - last_sec[id] for id in update.ids if id in last_sec])
         last_sec.update(dict.fromkeys(update.ids, now_sec))
@@ -163,7 +163,7 @@ class Node:
         if ticket in self._reads:
             self._reads.remove(ticket)
             self._land()
-            self.engine.fetcher.on_read_ended(ticket, 0, succeeded, self._clock.now_sec)
+            self.engine.on_read_ended(ticket, 0, succeeded, self._clock.now_sec)
             self._react()
 
     def _tick(self) -> None:
