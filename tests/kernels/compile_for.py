@@ -15,7 +15,11 @@ from ekiden.worker.model.checkpoint import RandomWeights
 from ekiden.worker.model.decoder import Decoder
 from ekiden.worker.model.weights import load_weights
 
-GPUS = {80: launch.Gpu(108, 166912, False), 89: launch.Gpu(128, 101376, False), 90: launch.Gpu(132, 232448, True)}
+GPUS = {
+    80: launch.Gpu(108, 166912, False, fp8=False),
+    89: launch.Gpu(128, 101376, False),
+    90: launch.Gpu(132, 232448, True),
+}
 CONFIG = {
     "architectures": ["Qwen3ForCausalLM"],
     "vocab_size": 9001,

@@ -36,17 +36,15 @@ class Attention:
         self._qkvs = [self.ops.buffer(spec.qkv_size) for _ in layout.places]
         self._outs = [self.ops.buffer(spec.heads * spec.head_dim) for _ in layout.places]
         rotations = rotation_table(spec.ropes[0], spec.head_dim, setup.max_positions, DEVICE)
-        head, hidden = self.ops.pack(random(VOCAB, 64, seed=0, dtype=setup.dtype)), self.ops.buffer(64)
 
         def forward():
-            self.ops.embed(head, hidden)
             for index, place in enumerate(layout.places):
                 # Every second layer's keys saturate, and it hides position 0.
                 layer = CachedLayer(*place, 0.005 if index % 2 else 0.3, 0.07 + index, first_key=index % 2)
                 self.ops.rope_write(self._qkvs[index], rotations, None, layer)
                 self.ops.attention(self._qkvs[index], layer, self._outs[index])
 
-        self.ops.record(forward, self.cache, head)
+        self.ops.record(forward, self.cache, self.ops.pack(random(VOCAB, 64, seed=0, dtype=setup.dtype)))
 
     def run(self, sequences, steps, shared_blocks=0):
         """Each step is {slot: rows}. Returns each sequence's results, layers side by side.

@@ -6,12 +6,14 @@ tile's shape. Hopper's groups of warps take their operands through shared memory
 keys side by side, which keeps the order of the sum, and leave the values whole.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from ekiden.worker.kernels.cuda import attention_steps as steps
 
-Strands = tl.tuple
+Strands: TypeAlias = tl.tuple
 
 
 @triton.jit

@@ -1,7 +1,7 @@
-"""The ops as Triton launches, captured in one CUDA graph for each bucket of step sizes."""
+"""The ops as Triton launches, captured in a CUDA graph for each part of a step and each bucket of step sizes."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -21,6 +21,8 @@ from ekiden.worker.kernels.ops import Batch, Cache, Ints, Scales, Scores, Setup
 
 # A kernel with no work costs a microsecond or two. Small steps are captured without those as well.
 MOST_ROWS_WITH_VARIANTS = 128
+
+Part = list[tuple[Needs, Launch]]
 
 
 class CudaBackend(PagedOps):
@@ -52,17 +54,27 @@ class CudaBackend(PagedOps):
         self._cache, self._head_matrix = cache, head
         steps = []
         for inputs in self._inputs:
-            self._step, self._launches = inputs, list[tuple[Needs, Launch]]()
+            self._step, self._step_parts = inputs, list[Part]()
+            self.cut()
             forward()
-            steps.append(self._launches)
+            steps.append(self._step_parts)
         if self.asynchronous:
-            ends = self._head.every_launch(head, cache.last_tokens)
-            load_together([launch for step in steps for _, launch in step] + ends, self.setup.threads)
-        self._replays = [self._variants(size, step) for size, step in zip(self._sizes, steps, strict=True)]
+            launches = [launch for step in steps for part in step for _, launch in part]
+            load_together(launches + self._head.every_launch(head, cache.last_tokens), self.setup.threads)
+        self._replays = [
+            [self._variants(size, part) for part in step] for size, step in zip(self._sizes, steps, strict=True)
+        ]
 
-    def replay(self, batch: Batch) -> None:
+    def cut(self) -> None:
+        self._launches = []
+        self._step_parts.append(self._launches)
+
+    def replay_parts(self, batch: Batch) -> Iterator[None]:
         bucket = bisect_left(self._sizes, len(batch.tokens))
-        self._replays[bucket][self._inputs[bucket].fill(batch)]()
+        needs = self._inputs[bucket].fill(batch)
+        for variants in self._replays[bucket]:
+            variants[needs]()
+            yield
 
     def experts(self, x: Tensor, router: Linear, gate_up: Linear, down: Linear, out: Tensor) -> None:
         assert self._mixture
@@ -82,12 +94,16 @@ class CudaBackend(PagedOps):
     def score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:
         return self._head.score(logits, tokens, rows, top)
 
-    def _variants(self, size: int, step: list[tuple[Needs, Launch]]) -> list[Callable[[], None]]:
-        """A replay of the step for each level of `Needs`."""
-        prepare = _capture if self.asynchronous else partial(partial, _run)
-        if size > MOST_ROWS_WITH_VARIANTS:
-            return [prepare([launch for _, launch in step])] * len(Needs)
-        return [prepare([launch for level, launch in step if level <= needs]) for needs in Needs]
+    def _variants(self, size: int, part: Part) -> list[Callable[[], None]]:
+        """A replay of the part for each level of `Needs`. Levels with the same launches share one."""
+        replays, variants = dict[int, Callable[[], None]](), []
+        for needs in Needs:
+            launches = [launch for level, launch in part if level <= needs or size > MOST_ROWS_WITH_VARIANTS]
+            if len(launches) not in replays:
+                captured = self.asynchronous and launches
+                replays[len(launches)] = _capture(launches) if captured else partial(_run, launches)
+            variants.append(replays[len(launches)])
+        return variants
 
 
 def _run(launches: list[Launch]) -> None:

@@ -18,9 +18,9 @@ TAKEN = tl.constexpr(-(2**31))
 def route(
     rows: tl.tensor, logits: tl.tensor, counts: tl.tensor, queues: tl.tensor, shares: tl.tensor,
     EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, ACTIVE: tl.constexpr, QUEUE: tl.constexpr,
-    NORMALIZE: tl.constexpr, EARLY: tl.constexpr,
+    FIRST_HELD: tl.constexpr, HELD: tl.constexpr, NORMALIZE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Choose a row's experts, queue its tasks, and note their weights."""
+    """Choose a row's experts, queue its tasks, and note their weights. A task for an expert not held weighs 0."""
     row, expert = tl.program_id(0), tl.arange(0, PADDED_EXPERTS)
     live = row < tl.load(rows)
     await_inputs(EARLY, live)
@@ -33,11 +33,13 @@ def route(
         for rank in tl.static_range(ACTIVE):
             best = expert == tl.min(tl.where(order == tl.max(order), expert, EXPERTS))
             order, task = tl.where(best, TAKEN, order), tl.where(best, row * ACTIVE + rank, task)
-        chosen = task >= 0
-        place = tl.atomic_add(counts + expert, 1, chosen, sem="relaxed")
+        chosen, queue = task >= 0, expert - FIRST_HELD
+        queued = chosen & (queue >= 0) & (queue < HELD)
+        place = tl.atomic_add(counts + queue, 1, queued, sem="relaxed")
         odds = tl.exp(x - tl.max(x))
-        tl.store(shares + task, odds / tl.sum(tl.where(chosen, odds, 0.0) if NORMALIZE else odds), chosen)
-        tl.store(queues + expert * QUEUE + place, task, chosen)
+        total = tl.sum(tl.where(chosen, odds, 0.0) if NORMALIZE else odds)
+        tl.store(shares + task, tl.where(queued, odds, 0.0) / total, chosen)
+        tl.store(queues + queue * QUEUE + place, task, queued)
 
 
 @triton.jit
@@ -72,9 +74,13 @@ def grouped(
         sums = tl.zeros((TN, TM), tl.float32)
         # Only a loop that names its stages loads the scales ahead too.
         for first in tl.range(0, K, TK, num_stages=STAGES):
-            inside = live & ((first + k < K) | (K % TK == 0))[None, :]
-            weights = weight.load([expert * N + column * TN, first])
-            inputs = tl.load(x + row[:, None] * K + (first + k)[None, :], inside, 0.0).T
+            inside = ((first + k < K) | (K % TK == 0))[None, :]
+            if EARLY:
+                weights = weight.load([expert * N + column * TN, first])
+            else:  # without the copy engine, a descriptor would be read an element at a time
+                weight_rows = weight + (expert * N + tl.minimum(output, N - 1)).to(tl.int64)[:, None] * K
+                weights = tl.load(weight_rows + (first + k)[None, :], inside, 0.0)
+            inputs = tl.load(x + row[:, None] * K + (first + k)[None, :], live & inside, 0.0).T
             if SCALING == "blocks":
                 of_rows, of_outputs = load_scales(own_factors, first // TK, row, output, N)
                 sums = add_block(sums, tl.dot(weights, inputs), of_outputs, of_rows)
@@ -103,7 +109,8 @@ def combine(
         total = tl.zeros((LANES,), tl.float32)
         for rank in tl.static_range(ACTIVE):
             task = row * ACTIVE + rank
-            total += tl.load(results + task * WIDTH + column, column < WIDTH).to(tl.float32) * tl.load(shares + task)
+            share, result = tl.load(shares + task), tl.load(results + task * WIDTH + column, column < WIDTH)
+            total += tl.where(share > 0, result.to(tl.float32), 0.0) * share  # a task that was not queued is stale
         tl.store(out + row * WIDTH + column, total.to(out.dtype.element_ty), column < WIDTH)
     if tl.program_id(0) + tl.program_id(1) == 0:
         tl.store(counts + tl.arange(0, PADDED_EXPERTS), 0)

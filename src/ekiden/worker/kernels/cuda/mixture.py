@@ -49,11 +49,11 @@ def choose_tile(gpu: Gpu, queue: float, matrix: Linear) -> ExpertTile:
 
 class Mixture:
     def __init__(self, setup: Setup, shape: Experts, gpu: Gpu) -> None:
-        self._shape, self._gpu = shape, gpu
+        self._shape, self._held, self._gpu = shape, setup.held_experts, gpu
         padded, tasks = max(triton.next_power_of_2(shape.count), 4), setup.max_rows * shape.active
         self._logits = torch.empty(setup.max_rows, padded, device=setup.device)
         self._counts = torch.zeros(padded, dtype=torch.int32, device=setup.device)
-        self._queues = self._counts.new_empty(shape.count, setup.max_rows)
+        self._queues = self._counts.new_empty(len(self._held), setup.max_rows)
         self._shares = self._logits.new_empty(tasks)
         self._gated = torch.empty(tasks, shape.size, dtype=setup.dtype, device=setup.device)
         self._results = self._gated.new_empty(tasks, setup.spec.hidden_size)
@@ -81,8 +81,8 @@ class Mixture:
             multiply(gpu, step.rows, step.size, x, router, self._logits[:, : shape.count]),
             Launch(
                 gpu, experts.route, (step.size,), step.rows, self._logits, self._counts, self._queues, self._shares,
-                EXPERTS=shape.count, QUEUE=self._queues.stride(0), NORMALIZE=shape.normalize, num_warps=1,
-                **self._sizes,
+                EXPERTS=shape.count, QUEUE=self._queues.stride(0), FIRST_HELD=self._held.start, HELD=len(self._held),
+                NORMALIZE=shape.normalize, num_warps=1, **self._sizes,
             ),
             self._grouped(step.size, inputs, gate_up, self._gated),
             *rounding,
@@ -99,12 +99,14 @@ class Mixture:
         (count, outputs, inputs), tasks, factors = weight.shape, rows * self._shape.active, None
         if isinstance(x, Rounded):
             assert scales
-            x, factors = x.values, x.factors(scales)
-        tile = choose_tile(self._gpu, tasks / count, matrix)
+            factors, x = x.factors(scales), x.values
+        tile = choose_tile(self._gpu, tasks / self._shape.count, matrix)
         most_tiles = min(tasks, count + tasks // tile.rows) * triton.cdiv(outputs, tile.outputs)
-        weight_tiles = TensorDescriptor.from_tensor(weight.flatten(0, 1), [tile.outputs, tile.inputs])
+        weights = weight.flatten(0, 1)
+        if self._gpu.hopper:
+            weights = TensorDescriptor.from_tensor(weights, [tile.outputs, tile.inputs])
         return Launch(
-            self._gpu, experts.grouped, (most_tiles,), self._counts, self._queues, x, weight_tiles, factors, out,
+            self._gpu, experts.grouped, (most_tiles,), self._counts, self._queues, x, weights, factors, out,
             QUEUE=self._queues.stride(0), N=outputs, K=inputs, GATE=gate, SCALING=scales and scales.scaling,
             TM=tile.rows, TN=tile.outputs, TK=tile.inputs, STAGES=tile.stages, num_warps=tile.warps, **self._sizes,
         )  # fmt: skip

@@ -48,9 +48,10 @@ class PagedOps(DenseOps):
 
     def rope_write(self, qkv: Tensor, rotations: Tensor, norm: QkNorm | None, layer: CachedLayer) -> None:
         step, spec, head_tile = self._step, self.setup.spec, 16
-        tables = (step.positions, step.slots, *self._pages(layer), rotations, *self._scales(layer))
+        tables: tuple[Any, ...] = (step.positions, step.slots, *self._pages(layer), rotations, *self._scales(layer))
         # A norm's sum must be taken by one kernel in every bucket.
-        if norm or not absorb_rope_write(self._launches[-1][1], qkv, tables, spec.head_dim, **self._paging()):
+        product = self._launches[-1][1] if self._launches and not norm else None
+        if not (product and absorb_rope_write(product, qkv, tables, spec.head_dim, **self._paging())):
             self._add(
                 rotary.rope_write, (step.size, triton.cdiv(spec.qkv_size, spec.head_dim * head_tile)),
                 step.rows, tables, qkv, *(norm or (None, None)), spec.norm_eps,
