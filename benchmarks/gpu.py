@@ -73,7 +73,7 @@ CONFIGS = {
     "Qwen3-8B-FP8": qwen3_fp8(hidden=4096, mlp=12288, layers=36, heads=32),
     "Qwen3-32B-FP8": qwen3_fp8(hidden=5120, mlp=25600, layers=64, heads=64),
     "Llama-3.2-1B": llama3(hidden=2048, mlp=8192, layers=16, rope_factor=32.0, tied=True),
-    "tiny": llama3(hidden=512, mlp=256, layers=1, rope_factor=8.0, tied=True) | {"vocab_size": 1024},
+    "tiny": llama3(hidden=512, mlp=256, layers=4, rope_factor=8.0, tied=True) | {"vocab_size": 1024},
 }
 MODEL_OPTIONS = {"Llama-3.1-8B-FP8": {"kv_cache_config": {"dtype": "fp8"}}}
 NO_DRAFTS = {"speculative_config": {"max_draft_len": 0}}  # random weights fall into loops that a drafter would guess

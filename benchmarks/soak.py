@@ -34,8 +34,8 @@ from ekiden.tools.stress.run import SENDING, stress
 
 MAX_GROWTH = 0.05
 SAMPLE_SEC, PRINT_SEC = 1.0, 10.0
-# Layers, hidden size, vocabulary and the tokens in each worker's pool: 1.0 billion and 0.6 million parameters.
-SIZES = {"cuda": (16, 2048, 32000, 2**18), "cpu": (2, 128, 1000, 2**15)}
+# Layers, hidden size, vocabulary and the tokens in each worker's pool: 1.0 billion and 1.1 million parameters.
+SIZES = {"cuda": (16, 2048, 32000, 2**18), "cpu": (4, 128, 1000, 2**15)}
 
 
 @contextmanager
