@@ -46,7 +46,7 @@ def options_of(tmp_path):
 
 
 def test_flags_take_either_spelling(options_of):
-    options = options_of("--max-batch-size", "3", "--max_num_tokens=9", "--skip-tokenizer_init", "--tp_size", "1")
+    options = options_of("--max-batch-size", "3", "--max_num_tokens=9", "--skip-tokenizer_init", "--cp_size", "1")
     assert options == {"max_batch_size": 3, "max_num_tokens": 9, "skip_tokenizer_init": True}
 
 
@@ -68,7 +68,7 @@ def test_set_beats_a_flag_which_beats_any_spelling_in_the_file(options_of):
 
 
 def test_flags_for_tensorrt_llms_internals_are_logged_once(options_of, caplog):
-    flags = "--backend pytorch --trust_remote_code --no-telemetry --ep_size 1 --log_level VERBOSE"
+    flags = "--backend pytorch --trust_remote_code --no-telemetry --cp_size 1 --log_level VERBOSE"
     assert options_of(*flags.split(), yaml=b"stream_interval: 20") == {}
     logged = sorted(message.split("'")[1] for message in caplog.messages)
     assert logged == ["backend", "no_telemetry", "stream_interval", "trust_remote_code"]

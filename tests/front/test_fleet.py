@@ -215,7 +215,8 @@ def test_a_replys_length_is_settled_before_a_worker_is_chosen(model):
 
     def room(length, max_tokens):
         prompt, scheduling = prepare.Prompt(None, [9] * length), Scheduling(priority=0.5, cache_salt="")
-        [choice] = prepare.make_choices(loaded, pools, prompt, SamplingParams(max_tokens=max_tokens), scheduling, False)
+        params = SamplingParams(max_tokens=max_tokens)
+        [choice] = prepare.make_choices(loaded, pools, prompt, params, scheduling, False, None)
         return choice.submit.sampling.max_tokens
 
     assert [room(100, None), room(100, 9999), room(300, None), room(600, None)] == [156, 412, 212, 424]

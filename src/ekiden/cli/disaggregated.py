@@ -45,7 +45,9 @@ def disaggregated(
     hosts = [address.host for servers in cluster.servers.values() for address in servers.addresses()]
     if not hosts and not cluster.registry:
         raise StartupError(f"{config} names no members: give 'urls' in its sections, or 'disagg_cluster'")
-    key = choose_key(cluster_key, [*hosts, cluster.front.hostname] if cluster.registry else hosts)
+    if registry := cluster.registry:
+        hosts += [address.host for address in registry.addresses()] if registry.in_etcd else [cluster.front.hostname]
+    key = choose_key(cluster_key, hosts)
     if keys := sorted({key for role in cluster.servers for key in cluster.member_values(role)}):
         logger.info("members take %s from this file only if it is their --config too", ", ".join(keys))
     signal.signal(signal.SIGTERM, signal.default_int_handler)

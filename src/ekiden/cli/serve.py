@@ -28,7 +28,8 @@ def serve(
         str | None, typer.Option("--server_role", help="CONTEXT, GENERATION or BOTH: be one member of a cluster.")
     ] = None,
     disagg_cluster_uri: Annotated[
-        str | None, typer.Option("--disagg_cluster_uri", help="Register with the front at this http://host:port.")
+        str | None,
+        typer.Option("--disagg_cluster_uri", help="Register with a front, http://host:port, or in etcd://host:port."),
     ] = None,
     cluster_key: ClusterKey = None,
     api_key: ApiKey = None,
@@ -59,7 +60,7 @@ def serve(
     key = _member_key(layout, host, registry, cluster_key) if server_role else None
     if disagg_cluster_uri and not server_role:
         raise StartupError("--disagg_cluster_uri needs --server_role")
-    if not server_role and "cache_transceiver_config" in options and len(layout.roles()) == 1:
+    if not server_role and "cache_transceiver_config" in options and len(layout.roles()) == 1 and not layout.ray:
         key = _key_without_role(host, cluster_key)
     roles = [parse_role(server_role)] if server_role else layout.roles()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -84,10 +85,11 @@ def serve(
 def _member_key(layout: Layout, host: str, registry: RegistryConfig, given: str | None) -> str:
     from ekiden.front.members.key import choose_key
 
+    if layout.ray:
+        raise StartupError("a server with --server_role runs its worker itself; it cannot be placed by Ray")
     if len(layout.roles()) > 1:
         raise StartupError("a server with --server_role has one worker; start one server for each member")
-    front = registry.address()
-    return choose_key(given, [host, front.host] if front else [host])
+    return choose_key(given, [host, *(address.host for address in registry.addresses())])
 
 
 def _key_without_role(host: str, given: str | None) -> str | None:

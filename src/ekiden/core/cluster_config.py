@@ -1,5 +1,6 @@
 """The options of a cluster: those that a front takes beside its workers', and the file of `ekiden disaggregated`."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast, get_args
 from urllib.parse import urlsplit
@@ -19,6 +20,8 @@ RouterType = Literal["round_robin", "load_balancing", "kv_cache_aware", "convers
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Workers = Annotated[int, Meta(ge=1, le=256)]
 Seconds = Annotated[float, Meta(ge=0.05, le=86400)]
+
+_ETCD = "etcd://"
 
 
 class Address(NamedTuple):
@@ -80,12 +83,17 @@ class Layout(FrontOptions, frozen=True, kw_only=True):
     workers: Annotated[Workers | None, about("Start so many workers that each prefill and decode. Unset, one.")] = None
     prefill: Annotated[Workers | None, about("In place of `workers`: context workers, with `decode`.")] = None
     decode: Annotated[Workers | None, about("In place of `workers`: generation workers, with `prefill`.")] = None
+    ray: Annotated[
+        str | None, about("Place the workers on a running Ray cluster: its head's host:port, or `auto` to find it.")
+    ] = None
 
     def __post_init__(self) -> None:
         if (self.prefill is None) != (self.decode is None):
             raise ValueError("'prefill' and 'decode' go together; give both")
         if self.workers and self.prefill:
             raise ValueError("give either 'workers', or 'prefill' and 'decode'")
+        if self.ray is not None and not re.fullmatch(r"auto|[^/]+:\d+", self.ray):
+            raise ValueError("'ray' takes the host:port of a Ray cluster's head, or 'auto'")
 
     def roles(self) -> list[Role]:
         counts: dict[Role, int] = {"both": self.workers or 1}
@@ -113,7 +121,9 @@ class Servers(Struct, frozen=True, kw_only=True):
 
 
 class RegistryConfig(Struct, frozen=True, kw_only=True):
-    cluster_uri: Annotated[str, about("The front at which members register, as http://host:port.")] = ""
+    cluster_uri: Annotated[
+        str, about("Where members register: a front, as http://host:port, or etcd://host:port,host:port,...")
+    ] = ""
     cluster_name: Annotated[str, about("A member with another name is refused.")] = ""
     heartbeat_interval_sec: Annotated[Seconds, about("How often a member registers again.")] = 5.0
     inactive_timeout_sec: Annotated[Seconds, about("Give up a member that is silent for this long.")] = 10.0
@@ -123,10 +133,16 @@ class RegistryConfig(Struct, frozen=True, kw_only=True):
         if self.heartbeat_interval_sec >= self.inactive_timeout_sec:
             raise ValueError("'heartbeat_interval_sec' must be less than the 'inactive_timeout_sec' beside it")
 
-    def address(self) -> Address | None:
-        if self.cluster_uri.startswith("etcd"):
-            raise StartupError("an etcd:// registry is not supported yet; use the front's own, http://host:port")
-        return parse_address(self.cluster_uri) if self.cluster_uri else None
+    @property
+    def in_etcd(self) -> bool:
+        return self.cluster_uri.startswith(_ETCD)
+
+    def addresses(self) -> list[Address]:
+        urls = self.cluster_uri.removeprefix(_ETCD).split(",") if self.in_etcd else [self.cluster_uri]
+        try:
+            return list(map(parse_address, urls)) if self.cluster_uri else []
+        except StartupError:
+            raise StartupError("a registry's address is http://host:port or etcd://host:port, with no user") from None
 
 
 class _Sections(Struct):
@@ -174,7 +190,7 @@ def parse_cluster(values: Mapping[str, Any]) -> Cluster:
     if sections["disagg_cluster"] is not None:
         timed = {"inactive_timeout_sec": front.inactive_timeout_sec, **sections["disagg_cluster"]}
         registry = parse(timed, RegistryConfig, "disagg_cluster.")
-        registry.address()
+        registry.addresses()
         front = structs.replace(front, inactive_timeout_sec=registry.inactive_timeout_sec)
     cluster = Cluster(front, registry, {}, worker_values, {})
     for role in ("context", "generation"):
@@ -192,7 +208,7 @@ def parse_role(name: str) -> Role:
 def parse_address(url: str) -> Address:
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.scheme == "http" and parts.hostname and parts.port and parts.path in ("", "/"):
+        if parts.scheme == "http" and parts.hostname and parts.port and parts.path in ("", "/") and "@" not in url:
             return Address(parts.hostname, parts.port)
     except ValueError:
         pass
@@ -206,7 +222,7 @@ def split_options(values: Mapping[str, Any], shape: type[S]) -> tuple[S, Options
 
 
 def _parse_servers(section: Mapping[str, Any], role: Role) -> tuple[Servers, dict[str, Any]]:
-    own, worker_values = _split_keys(translate(section), Servers)
+    own, worker_values = _split_keys(translate(section, ["ray"]), Servers)
     servers = parse(own, Servers, f"{role}_servers.")
     if len(set(servers.addresses())) < len(servers.urls):
         raise StartupError(f"{role}_servers.urls names one address twice")

@@ -18,7 +18,7 @@ NOT_NEEDED = (
         enable_min_latency enable_tqdm enable_trtllm_sampler fail_fast_on_attention_window_too_large
         garbage_collection_gen0_threshold gpus_per_node guided_decoding_backend iter_stats_max_iterations
         max_stats_len metrics_log_interval moe_backend moe_config no_telemetry num_input_processor_workers
-        num_media_load_workers num_postprocess_workers num_serve_frontends nvfp4_gemm_config orchestrator_type
+        num_media_load_workers num_postprocess_workers num_serve_frontends nvfp4_gemm_config
         perf_metrics_max_requests postprocess_tokenizer_dir pp_partition prefill_capture_num_tokens
         prefill_cuda_graph_backend print_iter_log prometheus_metrics_config request_stats_max_iterations
         return_perf_metrics sampler_force_async_worker sampler_type schedule_style scheduler_config stream_interval
@@ -51,7 +51,7 @@ NOT_NEEDED = (
 # Likewise, of `ekiden disaggregated` alone.
 NOT_NEEDED_BY_FRONT = _paths(
     "",
-    """gen_strip_message_history gen_tokids_ctxbytes max_retries node_id num_workers request_timeout
+    """gen_strip_message_history gen_tokids_ctxbytes max_retries node_id num_workers ray request_timeout
     server_keep_alive_timeout server_start_timeout""",
 )
 
@@ -61,6 +61,7 @@ RENAMED = {
     "kv_cache_free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
     "kv_cache_dtype": "kv_cache_config.dtype",
     "hf_revision": "revision",
+    "orchestrator_type": "ray",
     "tp_size": "tensor_parallel_size",
     "pp_size": "pipeline_parallel_size",
     "cp_size": "context_parallel_size",
@@ -80,6 +81,7 @@ SYNONYMS: dict[str, dict[str, str | None]] = {
         **dict.fromkeys(("fp32", "float", "torch.float32"), "float32"),
     },
     "quantization": {"FP8_PER_CHANNEL_PER_TOKEN": "fp8", "W8A16": "int8", "NO_QUANT": None},
+    "ray": {"ray": "auto", "rpc": None, "mpi": None},
     "kv_cache_config.dtype": {"fp8_e4m3": "fp8"},
     "speculative_config.decoding_type": {"AUTO": "SA", "Eagle": "Eagle3"},
 }
@@ -99,8 +101,10 @@ _FEATURES = {
     "context_parallel_size": _sized("context parallelism"),
     "moe_cluster_parallel_size": _sized("cluster parallelism of experts"),
     "dwdp_config": Lack("weight data parallelism"),
-    "ray_*": Lack("placement by Ray"),
-    "metadata_server_config_file": Lack("an etcd registry", "`disagg_cluster` can use the front's own"),
+    "ray_*": Lack("control over Ray's workers", "`ray` places them with no further options"),
+    "metadata_server_config_file": Lack(
+        "TensorRT-LLM's older layout in etcd", "set `disagg_cluster.cluster_uri` to `etcd://host:port`"
+    ),
     "disagg_coordinator_url": Lack("a separate coordinator", "several fronts can list the same members"),
     "enable_lora lora_config peft_cache_config": Lack("LoRA", "merge the adapter into the weights"),
     "max_beam_width": _sized("beam search"),

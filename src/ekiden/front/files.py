@@ -21,7 +21,7 @@ class _Index(msgspec.Struct):
 
 class ModelFiles:
     def __init__(self, name: str, revision: str | None) -> None:
-        self._name, self._revision = name, revision
+        self._name, self.revision = name, revision
         path = Path(name).expanduser()
         self._local = path.resolve() if name and path.is_dir() else None
         self.source = str(self._local or name)
@@ -34,9 +34,9 @@ class ModelFiles:
             return self._local
         from ekiden.front.hub import download
 
-        folder = download(self._name, self._revision, names)
+        folder = download(self._name, self.revision, names)
         # A snapshot is named for its commit. Later files come from the same one, even if the branch moves.
-        self._revision = folder.name
+        self.revision = folder.name
         return folder
 
     def fetch_weights(self) -> None:

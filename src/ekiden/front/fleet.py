@@ -1,4 +1,4 @@
-"""The workers that a front launches on its own machine, and keeps alive."""
+"""The workers that a front launches, on its own machine or on a Ray cluster, and keeps alive."""
 
 import asyncio
 import logging
@@ -6,21 +6,15 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Self
 
-from msgspec import structs
-
-from ekiden.core.cluster_config import FrontOptions
-from ekiden.core.config import Options
+from ekiden.core.cluster_config import Layout
 from ekiden.core.errors import StartupError
-from ekiden.core.messages import Launch, Loading, Peering, Role, Share
-from ekiden.core.spec import ModelSpec
-from ekiden.front.drafter import fetch_drafter
+from ekiden.core.messages import Loading, Peering, Role
 from ekiden.front.front import Front
-from ekiden.front.launch import WorkerProcess
 from ekiden.front.link import Link
-from ekiden.front.model import Model
+from ekiden.front.model import Found, Model
+from ekiden.front.placement import Placed, open_site
 from ekiden.front.progress import ProgressBar
 
 logger = logging.getLogger(__name__)
@@ -34,14 +28,13 @@ STABLE_SEC = 60.0  # a worker that lived this long is restarted without delay
 class Fleet:
     """Started before the model is known, so that the workers' imports run while the front finds the files."""
 
-    def __init__(self, roles: list[Role], options: FrontOptions, peering: Peering | None = None) -> None:
+    def __init__(self, roles: list[Role], options: Layout, peering: Peering | None = None) -> None:
         self._roles, self._options = roles, options
-        self._peering = peering or (Peering() if len(roles) > 1 else None)
-        self._launches: list[Launch] = []
-        self._processes: list[WorkerProcess] = []
+        self._site = open_site(roles, options, peering)
+        self._processes: list[Placed] = []
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._processes.extend(WorkerProcess() for _ in roles)
+            self._processes.extend(self._site.start() for _ in roles)
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -50,15 +43,11 @@ class Fleet:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def load(self, folder: Path, spec: ModelSpec, options: Options, tokenizer_file: Path | None) -> None:
+    def load(self, found: Found) -> None:
         """Tell the workers what to load, without waiting for them."""
-        launch = Launch(str(folder), spec, options, "", logging.getLogger("ekiden").getEffectiveLevel())
-        launch.tokenizer_file = str(tokenizer_file) if tokenizer_file else None
-        launch.drafter = fetch_drafter(spec, options, tokenizer_file)
-        for index, (role, process) in enumerate(zip(self._roles, self._processes, strict=True)):
-            share = Share(index, len(self._roles))
-            self._launches.append(structs.replace(launch, role=role, share=share, peering=self._peering))
-            process.load(self._launches[index])
+        self._orders = self._site.prepare(found)
+        for process, order in zip(self._processes, self._orders, strict=True):
+            process.load(order)
 
     @asynccontextmanager
     async def open_front(self, model: Model) -> AsyncIterator[Front]:
@@ -71,6 +60,7 @@ class Fleet:
 
     def close(self) -> None:
         with ExitStack() as stack:
+            stack.callback(self._site.close)
             for process in self._processes:
                 process.dismiss()  # all first, so that they leave together
                 stack.callback(process.close)
@@ -88,7 +78,7 @@ class Fleet:
                 await asyncio.gather(*waits, return_exceptions=True)
 
     async def _join(self, front: Front, index: int, timeout_sec: float = HELLO_TIMEOUT_SEC) -> Link:
-        link = front.connect(self._processes[index].address)
+        link = front.connect(self._processes[index].address, self._site.link_key)
         with self._processes[index].when_readable(link.close):
             if not await link.joined(timeout_sec):
                 raise StartupError("the worker does not answer")
@@ -121,8 +111,8 @@ class Fleet:
         name = self._name(index)
         self._processes[index].close()
         try:
-            self._processes[index] = process = WorkerProcess()
-            process.load(self._launches[index])
+            self._processes[index] = process = self._site.start()
+            process.load(self._orders[index])
             await process.wait_ready(lambda loading: None)
             link = await self._join(front, index)
         except (StartupError, OSError) as error:

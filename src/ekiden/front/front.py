@@ -131,6 +131,10 @@ class Front:
             logger.warning("%s: %s", name, problem)
         self.problems[name] = problem
 
+    def resolve(self, name: str) -> None:
+        if self.problems.pop(name, None):
+            logger.info("%s is back", name)
+
     def refuse(self, reason: str) -> None:
         """Fail the waiting requests and later ones, until `refusal` is cleared."""
         self.refusal = reason

@@ -90,7 +90,7 @@ class WorkerProcess:
         raise StartupError(f"the worker {await self.kill()} while starting")
 
     @contextmanager
-    def when_readable(self, callback: Callable[[], None]) -> Iterator[None]:
+    def when_readable(self, callback: Callable[[], object]) -> Iterator[None]:
         """Watch its reports. A worker that is ready sends no more, so then the callback means that it has ended."""
         loop = asyncio.get_running_loop()
         loop.add_reader(self._reports.fileno(), callback)

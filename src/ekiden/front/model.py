@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -50,14 +50,17 @@ class Model:
         return self.tokenizer
 
 
-def load_model(
-    name: str,
-    options: Options,
-    load_weights: Callable[[Path, ModelSpec, Options, Path | None], None] | None,
-    served_name: str | None = None,
-) -> Model:
-    """Find the files, set any workers loading them, and read the front's share meanwhile."""
-    check_parsers(options)
+class Found(NamedTuple):
+    """A model on this machine, perhaps still without its weights."""
+
+    files: ModelFiles
+    folder: Path
+    spec: ModelSpec
+    options: Options
+    tokenizer_folder: Path | None
+
+
+def find_model(name: str, options: Options) -> Found:
     files = ModelFiles(name, options.revision)
     folder = files.fetch([*_CONFIG_FILES, MODELOPT_FILE])
     if not (folder / "config.json").exists():
@@ -65,11 +68,17 @@ def load_model(
     spec = parse_spec(
         read_json(folder / "config.json", dict[str, Any]), read_json(folder / MODELOPT_FILE, dict[str, Any])
     )
-    tokenizer_folder = _fetch_tokenizer(name, files, options)
+    return Found(files, folder, spec, options, _fetch_tokenizer(name, files, options))
+
+
+def load_model(
+    name: str, options: Options, load_weights: Callable[[Found], None] | None, served_name: str | None = None
+) -> Model:
+    """Find the files, set any workers loading them, and read the front's share meanwhile."""
+    check_parsers(options)
+    files, folder, spec, _, tokenizer_folder = found = find_model(name, options)
     if load_weights:
-        if options.load_format != "dummy":
-            files.fetch_weights()
-        load_weights(folder, spec, options, tokenizer_folder / "tokenizer.json" if tokenizer_folder else None)
+        load_weights(found)
     tokenizer = Tokenizer(tokenizer_folder, options.chat_template) if tokenizer_folder else None
     eos_token_ids = frozenset(token for token in _eos_token_ids(folder, tokenizer) if 0 <= token < spec.vocab_size)
     dialect = Dialect(tokenizer, options) if tokenizer else None

@@ -1,12 +1,10 @@
 """What `--server_role` adds to an ordinary server: it tells a cluster's front where its worker is."""
 
 import asyncio
-import logging
 import socket
 from contextlib import suppress
 from functools import partial
 
-import msgspec
 from aiohttp import web
 
 from ekiden.core.cluster_config import Address, RegistryConfig
@@ -17,22 +15,9 @@ from ekiden.front.http.admission import ADMISSION
 from ekiden.front.http.relay import Relay
 from ekiden.front.http.routes import make_app
 from ekiden.front.members.departure import announce_departure
-from ekiden.front.members.protocol import (
-    DESCRIBE_PATH,
-    INVITE_PATH,
-    REGISTER_PATH,
-    WATCH_PATH,
-    Description,
-    Heartbeat,
-    Invitation,
-    MemberError,
-    Question,
-    make_sealer,
-    post,
-)
-from ekiden.front.network import host_toward, is_wildcard
-
-logger = logging.getLogger(__name__)
+from ekiden.front.members.protocol import DESCRIBE_PATH, WATCH_PATH, Description, MemberError, Question, make_sealer
+from ekiden.front.members.registry import make_registry
+from ekiden.front.network import is_wildcard
 
 RETRY_SEC = 1.0
 
@@ -52,8 +37,8 @@ class Membership:
         app = make_app(front, access, Relay(front, self._sealer, lambda: self._host))
         app.router.add_post(DESCRIBE_PATH, self._describe)
         app.router.add_post(WATCH_PATH, partial(announce_departure, front, self._sealer))
-        if registry := self._registry.address():
-            front.keep(self._stay_registered(registry))
+        if self._registry.cluster_uri:
+            front.keep(self._stay_registered())
         return app
 
     async def _describe(self, request: web.Request) -> web.Response:
@@ -74,33 +59,17 @@ class Membership:
         )
         return web.Response(body=self._sealer.seal(description))
 
-    async def _stay_registered(self, registry: Address) -> None:
-        name, interval_sec = f"registry {registry}", self._registry.heartbeat_interval_sec
+    async def _stay_registered(self) -> None:
+        registry, interval_sec = make_registry(self._registry, self._sealer), self._registry.heartbeat_interval_sec
         while True:
+            if is_wildcard(self._address.host):
+                with suppress(OSError):
+                    self._host = await asyncio.to_thread(registry.own_host, self._address.host)
             try:
-                interval_sec = await self._beat(registry)
+                interval_sec = await registry.announce(Address(self._host, self._address.port))
             except MemberError as error:
-                self._front.report(name, str(error))
+                self._front.report(registry.name, str(error))
                 await asyncio.sleep(min(interval_sec, RETRY_SEC))
-                continue
-            if self._front.problems.pop(name, None):
-                logger.info("%s is back", name)
-            await asyncio.sleep(interval_sec)
-
-    async def _beat(self, registry: Address) -> float:
-        """Returns the seconds until the next one."""
-
-        async def ask(path: str, body: bytes) -> bytes:
-            no_registry = "it has no registry; its file needs a 'disagg_cluster' section"
-            return await post(str(registry), path, body, self._registry.inactive_timeout_sec, no_registry)
-
-        try:
-            invitation = msgspec.json.decode(await ask(INVITE_PATH, b""), type=Invitation)
-        except (msgspec.DecodeError, UnicodeError):
-            raise MemberError("it is not an Ekiden server") from None
-        if is_wildcard(self._address.host):
-            with suppress(OSError):
-                self._host = await asyncio.to_thread(host_toward, registry, self._address.host)
-        heartbeat = Heartbeat(invitation.ticket, self._registry.cluster_name, self._host, self._address.port)
-        await ask(REGISTER_PATH, self._sealer.seal(heartbeat))
-        return min(invitation.heartbeat_interval_sec, self._registry.heartbeat_interval_sec)
+            else:
+                self._front.resolve(registry.name)
+                await asyncio.sleep(interval_sec)

@@ -1,54 +1,31 @@
-"""The built-in registry, where members announce themselves."""
+"""Where members announce themselves: at their front, or in etcd."""
 
-import secrets
-import time
 from collections.abc import Callable
+from typing import Protocol
 
 from aiohttp import web
-from msgspec import Struct
 
 from ekiden.core.cluster_config import Address, RegistryConfig
-from ekiden.front.http.delivery import json_response
-from ekiden.front.members.key import ForgedError, Sealer
-from ekiden.front.members.protocol import INVITE_PATH, REGISTER_PATH, Heartbeat, Invitation
+from ekiden.front.front import Front
+from ekiden.front.members.builtin import BuiltinRegistry
+from ekiden.front.members.etcd import EtcdRegistry
+from ekiden.front.members.key import Sealer
 
 
-class _Ticket(Struct):
-    issued_sec: float
+class Registry(Protocol):
+    """It only tells a front whom to dial. Whether a worker lives is for the link to say."""
+
+    name: str  # in the log and in `problems`
+
+    def own_host(self, wildcard: str) -> str:
+        """The host under which a member that listens on every address should be known. It may block."""
+
+    async def announce(self, member: Address) -> float:
+        """A member's heartbeat. Returns the seconds until the next one, or raises `MemberError`."""
+
+    def follow(self, front: Front, app: web.Application, on_heartbeat: Callable[[Address], None]) -> None:
+        """Until the front closes, name each registered member again and again."""
 
 
-class Registry:
-    """A heartbeat must carry a recent ticket, newer than its member's last, so a recorded one revives nothing.
-
-    Tickets hold this process's own clock: machines need not agree on the time, and a stranger can fill no table.
-    """
-
-    def __init__(self, config: RegistryConfig, sealer: Sealer, on_heartbeat: Callable[[Address], None]) -> None:
-        self._config, self._sealer, self._on_heartbeat = config, sealer, on_heartbeat
-        self._tickets = Sealer(secrets.token_bytes(32))
-        self._last_issued_sec: dict[Address, float] = {}  # least recently heard first
-
-    def routes(self) -> list[web.RouteDef]:
-        return [web.post(INVITE_PATH, self._invite), web.post(REGISTER_PATH, self._register)]
-
-    async def _invite(self, request: web.Request) -> web.Response:
-        ticket = self._tickets.seal(_Ticket(time.monotonic())).decode()
-        return json_response(Invitation(ticket, self._config.heartbeat_interval_sec))
-
-    async def _register(self, request: web.Request) -> web.Response:
-        heartbeat = self._sealer.open(await request.read(), Heartbeat)
-        if heartbeat.cluster_name != self._config.cluster_name:
-            raise ForgedError(f"this cluster is named {self._config.cluster_name!r}, not {heartbeat.cluster_name!r}")
-        address = Address(heartbeat.host, heartbeat.port)
-        self._spend(address, self._tickets.open(heartbeat.ticket.encode(), _Ticket).issued_sec)
-        self._on_heartbeat(address)
-        return json_response({"status": "ok"})
-
-    def _spend(self, address: Address, issued_sec: float) -> None:
-        last, oldest_sec = self._last_issued_sec, time.monotonic() - self._config.inactive_timeout_sec
-        if issued_sec <= max(oldest_sec, last.get(address, oldest_sec)):
-            raise ForgedError("the ticket is used or too old")
-        last.pop(address, None)
-        last[address] = issued_sec
-        while last[first := next(iter(last))] < oldest_sec:
-            del last[first]
+def make_registry(config: RegistryConfig, sealer: Sealer) -> Registry:
+    return EtcdRegistry(config, sealer) if config.in_etcd else BuiltinRegistry(config, sealer)

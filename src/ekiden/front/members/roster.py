@@ -21,7 +21,7 @@ from ekiden.front.http.routes import make_app
 from ekiden.front.link import Link
 from ekiden.front.members.departure import await_departure
 from ekiden.front.members.protocol import DESCRIBE_PATH, Description, MemberError, Question, make_sealer, post
-from ekiden.front.members.registry import Registry
+from ekiden.front.members.registry import make_registry
 from ekiden.front.model import Model, load_model
 from ekiden.front.status import has_minimal_instances
 
@@ -56,7 +56,7 @@ class Roster:
     def make_app(self, front: Front, access: Access) -> web.Application:
         app = make_app(front, access)
         if self._cluster.registry:
-            app.add_routes(Registry(self._cluster.registry, self._sealer, self._on_heartbeat).routes())
+            make_registry(self._cluster.registry, self._sealer).follow(front, app, self._on_heartbeat)
         return app
 
     def _on_heartbeat(self, address: Address) -> None:
