@@ -61,7 +61,7 @@ def compiled_kernels(capability, dtype, mixture=False, max_rows=1024):
 
     with (
         mock.patch.object(launch.Launch, "__call__", lambda x: launches.append(x)),
-        mock.patch.object(backend, "_capture"),
+        mock.patch.object(backend, "capture"),
         mock.patch.object(backend, "load_together", lambda all_, _: launch.load_together(filter(wanted, all_), 2)),
     ):
         ops.record(decoder.forward, cache, decoder.weights.head)

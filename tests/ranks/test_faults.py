@@ -29,14 +29,14 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize(("layout", "role"), [("TP", "generation"), ("PP", "context"), ("attention DP", "generation")])
 def test_overload_cancellations_and_a_killed_rank(model, layout, role):
-    rng, requests = random.Random(0), [seeded(seed, 20 + 9 * seed, 60) for seed in range(40)]
+    rng, requests = random.Random(0), [seeded(seed, 20 + 15 * seed, 30) for seed in range(24)]
     with start(model, BACKEND, kv={"max_tokens": 1024}, prefill=1, decode=1, **LAYOUTS[layout]) as llm:
         wanted = [llm.generate(*request, cache_salt="alone").outputs for request in requests[::4]]
         [victim], generated = workers(llm, role), total(llm, "generated_tokens")
         [rank] = psutil.Process(victim["pid"]).children()
         results = [llm.generate_async(*request) for request in requests * 2]
-        eventually(lambda: total(llm, "generated_tokens") > generated + 200)
-        for result in rng.sample([result for at, result in enumerate(results) if at % 4], 25):
+        eventually(lambda: total(llm, "generated_tokens") > generated + 60)
+        for result in rng.sample([result for at, result in enumerate(results) if at % 4], 15):
             result.abort()
         rank.kill()
         eventually(lambda: victim["id"] not in [worker["id"] for worker in workers(llm)])

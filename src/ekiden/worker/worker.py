@@ -91,14 +91,15 @@ class Worker:
     def step(self, flush: Callable[[], None]) -> bool:
         """Start one step, and say whether there was work. With overlap, the one before is read meanwhile."""
         recorder, asynchronous = self.recorder, self.runner.ops.asynchronous
+        committed = self.engine.awaits_drafts and self._commit()
         recorder.enter(Kind.SCHEDULE, self._scheduled + 1)
-        plan, committed = self._next_plan(), False
+        plan = self._next_plan()
         if plan:
             self._started += 1
             recorder.enter(Kind.FORWARD if asynchronous else Kind.PREPARE, self._started)
             self.runner.forward(plan)
         if self.overlap:
-            committed = self._commit()
+            committed |= self._commit()
             flush()
         if plan:
             recorder.enter(Kind.SAMPLE if asynchronous else Kind.COMPUTE, self._started)

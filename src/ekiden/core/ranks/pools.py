@@ -42,6 +42,10 @@ class Pools:
     def idle(self) -> bool:
         return all(engine.idle for engine in self.engines)
 
+    @property
+    def awaits_drafts(self) -> bool:
+        return any(engine.awaits_drafts for engine in self.engines)
+
     def stats(self) -> Stats:
         parts = [engine.stats() for engine in self.engines]
         for name in Stats.__struct_fields__:
@@ -67,7 +71,7 @@ class Pools:
             engine.tick(now_sec)
 
     def schedule(self, now_sec: float) -> Plan | None:
-        if any(engine.awaits_drafts for engine in self.engines):
+        if self.awaits_drafts:
             return None
         if not (plans := {engine: plan for engine in self.engines if (plan := engine.schedule(now_sec))}):
             return None

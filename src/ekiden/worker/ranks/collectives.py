@@ -6,6 +6,8 @@ their order by the size of the batch.
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -33,9 +35,10 @@ class Collectives:
         self._store = dist.FileStore(str(folder / STORE_FILE), split.ranks)  # type: ignore[attr-defined]
         self._store.set_timeout(_FOR_EVER)
         backend = "nccl" if own_gpu else "gloo"
-        dist.init_process_group(backend, store=self._store, rank=rank, world_size=split.ranks, timeout=_FOR_EVER)
         stages = [list(range(first, first + split.width)) for first in range(0, split.ranks, split.width)]
-        self._stage, _ = dist.new_subgroups_by_enumeration(stages, timeout=_FOR_EVER)
+        with _threads_that_do_not_preempt():
+            dist.init_process_group(backend, store=self._store, rank=rank, world_size=split.ranks, timeout=_FOR_EVER)
+            self._stage, _ = dist.new_subgroups_by_enumeration(stages, timeout=_FOR_EVER)
 
     def tell(self, facts: bytes) -> None:
         self._store.set(f"facts {self.rank}", facts)  # type: ignore[arg-type]
@@ -58,9 +61,7 @@ class Collectives:
     def sum(self, x: Tensor) -> None:
         """Every rank of the stage ends with the sum of their `x`."""
         if self._width == 2 or x.nbytes <= _SMALL_BYTES:
-            terms = self._room(x, self._width * len(x), x.shape[1])
-            dist.all_gather(list(terms.chunk(self._width)), self._out(x), self._stage)
-            _add_in_order(terms, x)
+            _add_in_order(self._gathered(x, [len(x)] * self._width), x)
             return
         rows = [len(part) for part in x.tensor_split(self._width)]
         own = torch.empty_like(x[: rows[self.index]])
@@ -69,9 +70,7 @@ class Collectives:
 
     def gather(self, own: Tensor, rows: list[int], out: Tensor) -> None:
         """`out` gets every rank's rows, in rank order. `rows` has their numbers."""
-        sent, gathered = self._out(own).repeat(self._width, 1), self._room(out, *out.shape)
-        dist.all_to_all_single(gathered, sent, rows, [len(own)] * self._width, self._stage)
-        out.copy_(gathered.view(out.dtype))
+        out.copy_(self._gathered(own, rows).view(out.dtype))
 
     def sum_to_owners(self, x: Tensor, rows: list[int], own: Tensor) -> None:
         """Each rank ends with its own rows of the sum."""
@@ -80,11 +79,28 @@ class Collectives:
         if len(own):
             _add_in_order(terms, own)
 
+    def _gathered(self, own: Tensor, rows: list[int]) -> Tensor:
+        # In one round. Gloo's `all_gather` takes several, and needs equal sizes.
+        sent, gathered = self._out(own).repeat(self._width, 1), self._room(own, sum(rows), own.shape[1])
+        dist.all_to_all_single(gathered, sent, rows, [len(own)] * self._width, self._stage)
+        return gathered
+
     def _out(self, x: Tensor) -> Tensor:
         return x.contiguous().to(self._wire).view(torch.uint8)
 
     def _room(self, like: Tensor, *shape: int) -> Tensor:
         return torch.empty(*shape[:-1], shape[-1] * like.itemsize, dtype=torch.uint8, device=self._wire)
+
+
+@contextmanager
+def _threads_that_do_not_preempt() -> Iterator[None]:
+    """On a busy core, gloo's reader would push aside the sender that holds its lock, and spin for a time slice."""
+    ordinary = sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
+    if ordinary:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # for this thread, and those that it starts
+    yield
+    if ordinary:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _add_in_order(terms: Tensor, out: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.cuda.head import Head
-from ekiden.worker.kernels.cuda.launch import Launch, load_together
+from ekiden.worker.kernels.cuda.launch import Launch, capture, load_together, run_all
 from ekiden.worker.kernels.cuda.matmul import Linear
 from ekiden.worker.kernels.cuda.mixture import Mixture
 from ekiden.worker.kernels.cuda.paged import PagedOps
@@ -101,22 +101,6 @@ class CudaBackend(PagedOps):
             launches = [launch for level, launch in part if level <= needs or size > MOST_ROWS_WITH_VARIANTS]
             if len(launches) not in replays:
                 captured = self.asynchronous and launches
-                replays[len(launches)] = _capture(launches) if captured else partial(_run, launches)
+                replays[len(launches)] = capture(launches) if captured else partial(run_all, launches)
             variants.append(replays[len(launches)])
         return variants
-
-
-def _run(launches: list[Launch]) -> None:
-    for launch in launches:
-        launch()
-
-
-def _capture(launches: list[Launch]) -> Callable[[], None]:
-    # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache on every entry.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        _run(launches)
-        graph.capture_end()
-    graph.replay()  # the first replay uploads the graph; with no rows it computes nothing
-    return graph.replay

@@ -1,6 +1,7 @@
 """The end of a step: logits, tokens and logprobs. It is launched outside the graph, after the step before is read."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,13 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ekiden.worker.kernels.cuda import sampling
-from ekiden.worker.kernels.cuda.launch import Gpu, Launch
+from ekiden.worker.kernels.cuda.launch import Gpu, Launch, capture, run_all
 from ekiden.worker.kernels.cuda.matmul import Linear, multiply
 from ekiden.worker.kernels.cuda.step import bucket_sizes
 from ekiden.worker.kernels.ops import Ints, Scores, Setup
-from ekiden.worker.kernels.transfer import upload
+from ekiden.worker.kernels.transfer import stage, upload
 
 MAX_LANES = 4096
+# For so few rows, launching takes the host longer than the work takes the GPU, so the launches are captured too.
+MOST_CAPTURED_ROWS = 16
 
 
 class Head:
@@ -30,25 +33,29 @@ class Head:
         self._lanes = min(MAX_LANES, triton.next_power_of_2(vocab_size) // 2)
         self._stretches = triton.cdiv(vocab_size, self._lanes)
         self._summaries = torch.empty(max_rows, self._stretches, 3, device=setup.device)
+        self._draws = torch.zeros(max_rows, sampling.DRAW_WORDS.value, dtype=torch.int32, device=setup.device)
+        self._tokens = self._draws.new_zeros(max_rows)
+        self._graphs: dict[tuple[int, int], Callable[[], None]] = {}  # by the address of the input, and its rows
 
     def logits(self, hidden: Tensor, rows: Ints, head: Linear) -> Tensor:
         count = len(rows)
         # A step that only decodes wants every row, where it lies.
-        if (rows != np.arange(count)).any():
+        if rows.tolist() != list(range(count)):
             torch.index_select(hidden, 0, upload(rows, self._device), out=self._picked[:count])
             hidden = self._picked
-        self._multiply(count, hidden, head)()
+        self._run(hidden, count, lambda: [self._multiply(count, hidden, head)])
         return self._logits[:count]
 
     def mask(self, logits: Tensor, rows: Ints, allowed: Ints) -> None:
         self._masking(logits, upload(rows, self._device), upload(allowed, self._device))()
 
     def sample(self, logits: Tensor, draws: NDArray[np.void], slots: Ints, last_tokens: Tensor) -> Tensor:
-        words = upload(np.column_stack([draws.view(np.int32).reshape(len(draws), -1), slots]), self._device)
-        tokens = words.new_empty(len(draws))
-        for launch in self._sampling(logits, words, tokens, last_tokens):
-            launch()
-        return tokens
+        count = len(draws)
+        words, tokens = self._draws[:count], self._tokens[:count]
+        staged = stage(np.concatenate([draws.view(np.int32).reshape(count, -1), slots[:, None]], axis=1), self._device)
+        words.copy_(staged, non_blocking=True)
+        self._run(logits, count, lambda: self._sampling(logits, words, tokens, last_tokens))
+        return tokens.clone()
 
     def score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:
         scores = Scores(logits.new_empty(len(rows), 1 + top), tokens.new_empty(len(rows), 1 + top))
@@ -65,6 +72,14 @@ class Head:
             *self._sampling(logits, words, tokens, last_tokens),
             self._scoring(logits, tokens, rows, Scores(logits.new_zeros(1, 1), ids)),
         ]
+
+    def _run(self, source: Tensor, count: int, launches: Callable[[], list[Launch]]) -> None:
+        if replay := self._graphs.get(key := (source.data_ptr(), count)):
+            replay()
+        elif source.is_cuda and count <= MOST_CAPTURED_ROWS:
+            self._graphs[key] = capture(launches())
+        else:
+            run_all(launches())
 
     def _multiply(self, count: int, hidden: Tensor, head: Linear) -> Launch:
         size = self._sizes[bisect_left(self._sizes, count)]

@@ -1,6 +1,6 @@
 """Kernel launches as values, so that a step can be compiled in parallel and then captured."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -51,6 +51,23 @@ def load_together(launches: Iterable[Launch], threads: int) -> None:
             launch.kernel.warmup(*launch.args, grid=launch.grid, **launch.options)
     for launch in variants.values():
         launch()
+
+
+def run_all(launches: list[Launch]) -> None:
+    for launch in launches:
+        launch()
+
+
+def capture(launches: list[Launch]) -> Callable[[], None]:
+    """It also runs them once, which uploads the graph."""
+    # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache on every entry.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin(capture_error_mode="thread_local")  # other threads may be copying pages
+        run_all(launches)
+        graph.capture_end()
+    graph.replay()
+    return graph.replay
 
 
 @triton.jit

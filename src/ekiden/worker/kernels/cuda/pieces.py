@@ -21,6 +21,8 @@ _LEAST_SHARED_TILES = 4
 _MOST_KEYS_READ_AGAIN = 4096
 # The lengths of a first part. Each is a segment bound, and they are few, so that sequences agree on one to share.
 _LEAD_TILES = np.array([2, 4, 8, 16, 32])
+# A few sequences keep their cut until one enters a new tile. With drafts, they take turns at several.
+_MOST_REMEMBERED_ROWS, _MOST_REMEMBERED_CUTS = 32, 64
 
 
 class Width(NamedTuple):
@@ -64,9 +66,11 @@ class Cutter:
         # A page stands for all the tokens up to its end, so sequences share a segment if they share its last page.
         self._last_blocks = (self.bounds[1:] * KEY_TILE.value - 1) // setup.tokens_per_block
         self._last_pages = np.full((setup.max_sequences, len(self._last_blocks)), -1, np.int32)
+        self._remembered: dict[tuple[object, ...], Work] = {}
 
     def note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
         """Those of any one group will do: sequences that share its page have equal keys and values in the others."""
+        self._remembered.clear()
         segments = self._last_blocks.searchsorted(blocks)
         last = self._last_blocks[segments] == blocks
         self._last_pages[slots[last], segments[last]] = pages[last]
@@ -75,6 +79,19 @@ class Cutter:
         return int(rows * (PIECE_WORDS + JOIN_WORDS).value + self.max_parts * (PIECE_WORDS + MEMBER_WORDS).value)
 
     def cut(self, batch: Batch, wide: Width) -> Work:
+        """The result is good until the next call."""
+        if self.window or len(batch.slots) > _MOST_REMEMBERED_ROWS:
+            return self._cut(batch, wide)
+        key = wide, batch.slots.tobytes(), (batch.positions // KEY_TILE.value).tobytes()
+        if (work := self._remembered.get(key)) is None:
+            if len(self._remembered) == _MOST_REMEMBERED_CUTS:
+                self._remembered.clear()
+            work = self._remembered[key] = self._cut(batch, wide)
+        for pieces in filter(len, (work.wide, work.narrow)):
+            pieces[:, _POSITION] = batch.positions[pieces[:, _ROW]]
+        return work
+
+    def _cut(self, batch: Batch, wide: Width) -> Work:
         pieces = _whole_histories(batch, self.narrow.tokens, wide.tokens, self.window)
         members = joins = _NOTHING
         tiles = pieces[:, _END_TILE] - pieces[:, _FIRST_TILE]
