@@ -25,10 +25,10 @@ LENGTH = 4096
 PROMPTS = [random.Random(seed).choices(range(1000), k=LENGTH + 1) for seed in range(4)]
 
 
-def first_token_ms(llm: LLM, cached: bool) -> float:
+def first_token_ms(llm: LLM, cached: bool, pause_sec: float) -> float:
     times = []
     for prompt in PROMPTS:
-        time.sleep(0.5)  # for the prompt before to be saved
+        time.sleep(pause_sec)  # for the prompt before to be saved
         start = time.perf_counter()
         result = llm.generate(prompt, SamplingParams(max_tokens=1))
         times.append(1000 * (time.perf_counter() - start))
@@ -57,13 +57,13 @@ def main(on_gpu: bool, tiers: list[str]) -> None:
     with model_folder("Llama-3.1-8B") if on_gpu else nullcontext(MODEL) as model, tempfile.TemporaryDirectory() as path:
         if "host" in tiers:
             with start(host_cache_size=size) as llm:
-                report("host", first_token_ms(llm, cached=False), first_token_ms(llm, cached=True))
+                report("host", first_token_ms(llm, False, 0.1), first_token_ms(llm, True, 0.1))
         if "disk" in tiers:
             with start(disk_cache_size=size, disk_cache_path=path) as llm:
-                computed_ms = first_token_ms(llm, cached=False)
+                computed_ms = first_token_ms(llm, False, 1.0)
             drop_from_cache(path)
             with start(disk_cache_size=size, disk_cache_path=path) as llm:
-                report("disk", computed_ms, first_token_ms(llm, cached=True))
+                report("disk", computed_ms, first_token_ms(llm, True, 1.0))
 
 
 if __name__ == "__main__":

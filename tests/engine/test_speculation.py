@@ -101,9 +101,9 @@ def watch_drafts(driver):
         logits.append((result := compute(rows)).clone().cpu())
         return result
 
-    def noted_drafts():
-        if drafts := read():
-            steps.append((driver.worker.runner._plan.ends[0] - len(drafts[0]), drafts[0], torch.cat(logits)))
+    def noted_drafts(plan):
+        if drafts := read(plan):
+            steps.append((plan.ends[0] - len(drafts[0]), drafts[0], torch.cat(logits)))
         logits.clear()
         return drafts
 

@@ -1,7 +1,7 @@
 """From a request on the wire to a sequence."""
 
 from array import array
-from itertools import chain, count
+from itertools import count
 from typing import NamedTuple
 
 from ekiden.core.layout import PageLayout, arrange_pages
@@ -29,7 +29,7 @@ class Intake:
             return f"a prompt must have from 1 to {limits.max_prompt_len} tokens, not {request.prompt_len}"
         if len(request.tokens) > limits.max_seq_len:
             return f"a sequence can have at most {limits.max_seq_len} tokens, not {len(request.tokens)}"
-        ids = list(chain(request.tokens, sampling.stop_token_ids, (token for token, _ in sampling.logit_bias)))
+        ids = [*request.tokens, *sampling.stop_token_ids, *(token for token, _ in sampling.logit_bias)]
         if min(ids) < 0 or max(ids) >= limits.vocab_size:
             return f"token ids must be from 0 to {limits.vocab_size - 1}"
         if not all(0 <= (top or 0) <= MAX_TOP_LOGPROBS for top in (sampling.logprobs, sampling.prompt_logprobs)):

@@ -223,8 +223,8 @@ class KvCache:
         held = [(index, group, page) for group, run in enumerate(sequence.runs) for index, page in run.numbered()]
         for index, group, page in sorted(held, reverse=True):
             self.pool.release(page)
-            if reusable and index < sequence.sealed:
-                self.pool.touch(self.block(sequence, group, index))  # another page may have been published for it
+            if reusable and index < sequence.sealed and not self.pool.is_published(page):
+                self.pool.touch(self.block(sequence, group, index))  # another page was published for it
         sequence.runs = []
         sequence.computed = sequence.scheduled = sequence.sealed = sequence.unsettled = 0
 

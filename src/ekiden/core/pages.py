@@ -74,6 +74,9 @@ class PagePool:
         """The available pages that no tier still wants."""
         return self.available - len(self.unsaved) - len(self.saving)
 
+    def is_published(self, page: int) -> bool:
+        return page in self._blocks
+
     def next_unsaved(self) -> tuple[int, Block]:
         page, _ = self.unsaved.popitem(last=False)
         return page, self._blocks[page]

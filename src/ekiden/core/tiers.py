@@ -131,4 +131,4 @@ class Tiers:
 
 
 def _key(block: Block) -> bytes:
-    return chain_digest(block.digest(), block.group.to_bytes(2))
+    return chain_digest(block.parent, block.tokens + block.group.to_bytes(2))

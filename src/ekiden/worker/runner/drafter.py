@@ -21,13 +21,14 @@ from ekiden.worker.runner.batch import make_batch
 
 # Rows of logits at once.
 _MOST_PICKS = 64
+# Up to this many rows, a copy for each is launched sooner than one gather with its indices.
+_MOST_SINGLE_COPIES = 6
 
 
 class Drafter:
     def __init__(self, decoder: Decoder[Any], target: Decoder[Any]) -> None:
         self.decoder, self._ops, self._target = decoder, decoder.ops, target
         self._backlog: dict[int, list[int]] = {}  # by slot: accepted drafts that it has yet to take in as real tokens
-        self._drawn: list[tuple[list[int], Tensor]] = []  # entries, and a draft for each
         self._drawn_event = torch.cuda.Event() if self._ops.setup.device.type == "cuda" else None
 
     @property
@@ -38,6 +39,7 @@ class Drafter:
         """`room` is its bytes of each page."""
         setup = self._ops.setup
         table = target.page_table[:1].expand(len(setup.layout.windows), -1, -1)
+        self._cells = self._drawn = target.last_tokens
         self.decoder.record(Cache(setup.view_pages(room), table, target.last_tokens))
 
     def admit(self, slot: int) -> None:
@@ -50,7 +52,7 @@ class Drafter:
 
     def draft(self, plan: Plan, batch: Batch, draws: Callable[[Ints, Ints], NDArray[np.void]]) -> None:
         """Draw the drafts into cells, and have the batch's draft rows name those. It comes before the target's pass."""
-        entries, rows, self._drawn = sorted(plan.drafts), None, []
+        entries, rows = sorted(plan.drafts), None
         for depth in range(max(plan.drafts.values(), default=0)):
             going_on = [index for index, entry in enumerate(entries) if plan.drafts[entry] > depth]
             entries, before = [entries[index] for index in going_on], None if rows is None else rows[going_on]
@@ -61,9 +63,9 @@ class Drafter:
             for first in range(0, len(rows), _MOST_PICKS):
                 part = slice(first, first + _MOST_PICKS)
                 how = draws(ours.slots[rows[part]], ours.positions[rows[part]])
-                tokens = self._target.ops.sample(self.logits(rows[part]), how, cells[part])
-                self._drawn.append((entries[part], download(tokens)))
-        if self._drawn and self._drawn_event:
+                self._target.ops.sample(self.logits(rows[part]), how, cells[part])
+        if plan.drafts and self._drawn_event:
+            self._drawn = download(self._cells)
             self._drawn_event.record()
 
     def follow(self, plan: Plan, batch: Batch) -> None:
@@ -71,15 +73,14 @@ class Drafter:
         if rows := {entry: range(count) for entry, count in enumerate(plan.counts) if entry not in plan.drafts}:
             self._pass(plan, batch, rows, None)
 
-    def read_drafts(self) -> dict[int, list[int]]:
+    def read_drafts(self, plan: Plan) -> dict[int, list[int]]:
         """The device is still busy with the target's pass when these are ready."""
-        if self._drawn and self._drawn_event:
+        if not plan.drafts:
+            return {}
+        if self._drawn_event:
             self._drawn_event.synchronize()
-        drafts: dict[int, list[int]] = {}
-        for entries, tokens in self._drawn:
-            for entry, token in zip(entries, tokens.tolist(), strict=True):
-                drafts.setdefault(entry, []).append(max(token, 0))
-        return drafts
+        by_depth = self._drawn.numpy().reshape(-1, self._ops.setup.max_sequences)
+        return {entry: by_depth[1 : 1 + count, plan.slots[entry]].tolist() for entry, count in plan.drafts.items()}
 
     def observe(self, plan: Plan, result: StepResult) -> None:
         for entry, following in result.following.items():
@@ -146,7 +147,11 @@ class EagleDrafter(Drafter):
 
     def _feed(self, batch: Batch, before: Ints | None) -> None:
         residual, rows = self.decoder.residual, len(batch.slots)
-        if before is None:
+        if before is None and rows <= _MOST_SINGLE_COPIES:
+            for row, (slot, position) in enumerate(zip(batch.slots.tolist(), batch.positions.tolist(), strict=True)):
+                block, offset = divmod(max(position - 1, 0), self._ops.setup.tokens_per_block)
+                residual[row].copy_(self._features[int(self._table[slot, block]), offset])
+        elif before is None:
             residual[:rows] = self._features[self._locate(batch.slots, np.maximum(batch.positions - 1, 0))]
         elif before[-1] >= rows:  # else each is in its place already
             residual[:rows] = residual[upload(before, residual.device)]

@@ -93,7 +93,7 @@ class Runner:
 
     def _drafts(self) -> Drafts:
         if self.drafter:
-            return self.drafter.read_drafts()
+            return self.drafter.read_drafts(self._plan)
         ends = self._batch.starts[1:]
         return {
             entry: self._plan.tokens[ends[entry] - count : ends[entry]] for entry, count in self._plan.drafts.items()
