@@ -249,7 +249,8 @@ class Backend(ABC, Generic[Matrix]):
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: NDArray[np.void], cells: Ints) -> Tensor:
-        """Choose a token a row, into a new int32 tensor and (as 0 if it is `NOT_FINITE`) into `last_tokens[cells]`.
+        """Choose a token a row, into an int32 tensor that is good until the next call, and into `last_tokens[cells]`
+        (there as 0 if it is `NOT_FINITE`).
 
         At temperature 0 it is the greatest logit. Otherwise, with z = (logit - max) / temperature, it is the kept
         token with the greatest z + noise; the lower id wins a tie. A token is kept if fewer than `top_k` logits are

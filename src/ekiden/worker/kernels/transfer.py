@@ -20,4 +20,4 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
 
 def download(tensor: Tensor) -> Tensor:
     """A host copy, which is filled once the device has done the work queued so far."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor.to("cpu", non_blocking=True, copy=True)

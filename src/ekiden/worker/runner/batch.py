@@ -4,9 +4,14 @@ import numpy as np
 
 from ekiden.worker.kernels.ops import Batch
 
+_FEW = 64
+
 
 def make_batch(slots: list[int], ends: list[int], counts: list[int], tokens: list[int]) -> Batch:
     """The arguments are as in a plan."""
+    if len(tokens) == len(slots) <= _FEW:  # where the calls cost more than the numbers
+        fields = np.array([tokens, [end - 1 for end in ends], slots], np.int32)
+        return Batch(fields[0], fields[1], fields[2], np.arange(len(slots) + 1, dtype=np.int32))
     slot_of, end_of, count_of = np.array([slots, ends, counts], np.int32)
     starts = np.zeros(len(counts) + 1, np.int32)
     count_of.cumsum(out=starts[1:])

@@ -5,6 +5,7 @@ a page, be it reuse, a tier or a handoff, happens to both.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from ekiden.worker.runner.batch import make_batch
 _MOST_PICKS = 64
 # Up to this many rows, a copy for each is launched sooner than one gather with its indices.
 _MOST_SINGLE_COPIES = 6
+
+Feed = tuple[list[int], int]  # tokens, and the row of the pass before that drafted them
 
 
 class Drafter:
@@ -52,26 +55,32 @@ class Drafter:
 
     def draft(self, plan: Plan, batch: Batch, draws: Callable[[Ints, Ints], NDArray[np.void]]) -> None:
         """Draw the drafts into cells, and have the batch's draft rows name those. It comes before the target's pass."""
-        entries, rows = sorted(plan.drafts), None
-        for depth in range(max(plan.drafts.values(), default=0)):
-            going_on = [index for index, entry in enumerate(entries) if plan.drafts[entry] > depth]
-            entries, before = [entries[index] for index in going_on], None if rows is None else rows[going_on]
-            ours = self._pass(plan, batch, {entry: range(depth, depth + 1) for entry in entries}, before)
-            rows = ours.starts[1:] - 1
-            cells = ours.slots[rows] + (depth + 1) * self._ops.setup.max_sequences
-            batch.tokens[batch.starts[entries] + (depth + 1)] = ~cells
+        # The device waits for the first pass, and the host must then outrun it. So this is in lists, not arrays.
+        starts, bank = batch.starts.tolist(), self._ops.setup.max_sequences
+        feeds = {entry: (plan.tokens[starts[entry] : starts[entry] + 1], -1) for entry in sorted(plan.drafts)}
+        depth = 0
+        while feeds:
+            ours = self._pass(plan, feeds, depth)
+            rows, depth = ours.starts[1:] - 1, depth + 1
+            cells = [depth * bank + plan.slots[entry] for entry in feeds]
             for first in range(0, len(rows), _MOST_PICKS):
-                part = slice(first, first + _MOST_PICKS)
-                how = draws(ours.slots[rows[part]], ours.positions[rows[part]])
-                self._target.ops.sample(self.logits(rows[part]), how, cells[part])
+                picks = rows[first : first + _MOST_PICKS]
+                logits, how = self.logits(picks), draws(ours.slots[picks], ours.positions[picks])
+                self._target.ops.sample(logits, how, np.array(cells[first : first + _MOST_PICKS], np.int32))
+            drawn, feeds = zip(feeds, cells, rows.tolist(), strict=True), {}
+            for entry, cell, row in drawn:
+                batch.tokens[starts[entry] + depth] = ~cell
+                if depth < plan.drafts[entry]:
+                    feeds[entry] = [~cell], row
         if plan.drafts and self._drawn_event:
             self._drawn = download(self._cells)
             self._drawn_event.record()
 
     def follow(self, plan: Plan, batch: Batch) -> None:
         """Take in the entries that had no drafts. It comes between the target's pass and its sampling."""
-        if rows := {entry: range(count) for entry, count in enumerate(plan.counts) if entry not in plan.drafts}:
-            self._pass(plan, batch, rows, None)
+        spans = enumerate(pairwise(batch.starts.tolist()))
+        if feeds := {entry: (plan.tokens[start:end], -1) for entry, (start, end) in spans if entry not in plan.drafts}:
+            self._pass(plan, feeds, 0)
 
     def read_drafts(self, plan: Plan) -> dict[int, list[int]]:
         """The device is still busy with the target's pass when these are ready."""
@@ -90,24 +99,22 @@ class Drafter:
         """Over the target's vocabulary."""
         return self._ops.logits(self.decoder.hidden, rows)
 
-    def _pass(self, plan: Plan, batch: Batch, rows: dict[int, range], before: Ints | None) -> Batch:
-        """Run these rows of these entries, each after its backlog. `before` has the rows that drafted them, if any."""
+    def _pass(self, plan: Plan, feeds: dict[int, Feed], skipped: int) -> Batch:
+        """Run each entry's backlog and tokens, which begin `skipped` rows into the entry."""
         slots, ends, counts, tokens = [], [], [], []
-        known, starts = batch.tokens.tolist(), batch.starts.tolist()
-        for entry, wanted in rows.items():
-            fed = self._backlog.pop(plan.slots[entry], [])
-            fed += known[starts[entry] + wanted.start : starts[entry] + wanted.stop]
+        for entry, (fed, _) in feeds.items():
+            backlog = self._backlog.pop(plan.slots[entry], [])
             slots.append(plan.slots[entry])
-            ends.append(plan.ends[entry] - plan.counts[entry] + wanted.stop)
-            counts.append(len(fed))
-            tokens += fed
+            ends.append(plan.ends[entry] - plan.counts[entry] + skipped + len(fed))
+            counts.append(len(backlog) + len(fed))
+            tokens += backlog + fed
         ours = make_batch(slots, ends, counts, tokens)
-        self._feed(ours, before)
+        self._feed(ours, [row for _, row in feeds.values()] if skipped else None)
         self._ops.replay(ours)
         return ours
 
-    def _feed(self, batch: Batch, before: Ints | None) -> None:
-        """Put in place what a pass reads beside its tokens."""
+    def _feed(self, batch: Batch, before: list[int] | None) -> None:
+        """Put in place what a pass reads beside its tokens. `before` has the rows that drafted them, if any."""
 
 
 class EagleDrafter(Drafter):
@@ -118,8 +125,8 @@ class EagleDrafter(Drafter):
         setup, vocab_size = head.ops.setup, target.ops.setup.spec.vocab_size
         self._token_ids = head.token_ids
         # The rows are as far apart as the target's, or its sampling kernels would be compiled again.
-        self._spread = torch.full((_MOST_PICKS, vocab_size + -vocab_size % 16), -torch.inf, device=setup.device)
-        self._spread = self._spread[:, :vocab_size]
+        spread = torch.full((_MOST_PICKS, vocab_size + -vocab_size % 16), -torch.inf, device=setup.device)
+        self._spread = [spread[:rows, :vocab_size] for rows in range(_MOST_PICKS + 1)]
 
     @property
     def page_bytes(self) -> int:
@@ -139,13 +146,13 @@ class EagleDrafter(Drafter):
         super().follow(plan, batch)
 
     def logits(self, rows: Ints) -> Tensor:
-        return self._spread[: len(rows)].index_copy_(1, self._token_ids, super().logits(rows))
+        return self._spread[len(rows)].index_copy_(1, self._token_ids, super().logits(rows))
 
     def note_pages(self, slots: Ints, blocks: Ints, pages: Ints) -> None:
         super().note_pages(slots, blocks, pages)
         self._table[slots, blocks] = pages
 
-    def _feed(self, batch: Batch, before: Ints | None) -> None:
+    def _feed(self, batch: Batch, before: list[int] | None) -> None:
         residual, rows = self.decoder.residual, len(batch.slots)
         if before is None and rows <= _MOST_SINGLE_COPIES:
             for row, (slot, position) in enumerate(zip(batch.slots.tolist(), batch.positions.tolist(), strict=True)):
@@ -154,7 +161,7 @@ class EagleDrafter(Drafter):
         elif before is None:
             residual[:rows] = self._features[self._locate(batch.slots, np.maximum(batch.positions - 1, 0))]
         elif before[-1] >= rows:  # else each is in its place already
-            residual[:rows] = residual[upload(before, residual.device)]
+            residual[:rows] = residual[upload(np.array(before), residual.device)]
 
     def _locate(self, slots: Ints, positions: Ints) -> tuple[Tensor, ...]:
         blocks, offsets = np.divmod(positions, self._ops.setup.tokens_per_block)

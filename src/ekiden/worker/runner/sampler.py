@@ -64,7 +64,7 @@ class Sampler:
 
     def draws(self, slots: Ints, positions: Ints) -> NDArray[np.void]:
         """How to sample the tokens that follow these positions."""
-        draws = self._draws[slots]
+        draws = self._draws.take(slots)
         draws["key"] += positions.astype(np.uint64) * _POSITION_STRIDE
         return draws
 

@@ -14,7 +14,7 @@ from ekiden.worker.kernels.cuda.launch import Gpu, Launch, capture, run_all
 from ekiden.worker.kernels.cuda.matmul import Linear, multiply
 from ekiden.worker.kernels.cuda.step import bucket_sizes
 from ekiden.worker.kernels.ops import Ints, Scores, Setup
-from ekiden.worker.kernels.transfer import stage, upload
+from ekiden.worker.kernels.transfer import upload
 
 MAX_LANES = 4096
 # For so few rows, launching takes the host longer than the work takes the GPU, so the launches are captured too.
@@ -33,8 +33,9 @@ class Head:
         self._lanes = min(MAX_LANES, triton.next_power_of_2(vocab_size) // 2)
         self._stretches = triton.cdiv(vocab_size, self._lanes)
         self._summaries = torch.empty(max_rows, self._stretches, 3, device=setup.device)
-        self._draws = torch.zeros(max_rows, sampling.DRAW_WORDS.value, dtype=torch.int32, device=setup.device)
-        self._tokens = self._draws.new_zeros(max_rows)
+        draws = torch.zeros(max_rows, sampling.DRAW_WORDS.value, dtype=torch.int32, device=setup.device)
+        buffers = self._logits, draws, draws.new_zeros(max_rows)
+        self._first_rows = [[buffer[:count] for buffer in buffers] for count in range(max_rows + 1)]
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}  # by the address of the input, and its rows
 
     def logits(self, hidden: Tensor, rows: Ints, head: Linear) -> Tensor:
@@ -44,18 +45,19 @@ class Head:
             torch.index_select(hidden, 0, upload(rows, self._device), out=self._picked[:count])
             hidden = self._picked
         self._run(hidden, count, lambda: [self._multiply(count, hidden, head)])
-        return self._logits[:count]
+        return self._first_rows[count][0]
 
     def mask(self, logits: Tensor, rows: Ints, allowed: Ints) -> None:
         self._masking(logits, upload(rows, self._device), upload(allowed, self._device))()
 
     def sample(self, logits: Tensor, draws: NDArray[np.void], slots: Ints, last_tokens: Tensor) -> Tensor:
         count = len(draws)
-        words, tokens = self._draws[:count], self._tokens[:count]
-        staged = stage(np.concatenate([draws.view(np.int32).reshape(count, -1), slots[:, None]], axis=1), self._device)
+        _, words, tokens = self._first_rows[count]
+        staged = torch.empty(words.shape, dtype=torch.int32, pin_memory=words.is_cuda)
+        np.concatenate([draws.view(np.int32).reshape(count, -1), slots[:, None]], axis=1, out=staged.numpy())
         words.copy_(staged, non_blocking=True)
         self._run(logits, count, lambda: self._sampling(logits, words, tokens, last_tokens))
-        return tokens.clone()
+        return tokens
 
     def score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:
         scores = Scores(logits.new_empty(len(rows), 1 + top), tokens.new_empty(len(rows), 1 + top))
