@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -20,7 +21,7 @@ CONFIG = {
     "device": "cpu",
     "cpu_threads": 1,
     "kv_cache_config": {"max_tokens": 16384},
-    "cache_transceiver_config": {"backend": "TCP", "kv_transfer_timeout_ms": 4000},
+    "cache_transceiver_config": {"backend": "TCP"},
 }
 TIMING = {"heartbeat_interval_sec": 0.5, "inactive_timeout_sec": 3}
 
@@ -95,13 +96,30 @@ def test_stress_passes_through_a_partition_and_a_restart_of_etcd(fleet):
         assert front.log().count("lost worker") == 1
 
 
-def test_workers_that_cannot_reach_each_other_compute_instead(fleet):
-    front, (context, *decoders) = fleet.fronts[0], fleet.members
+def test_a_worker_that_cannot_reach_its_peer_computes_instead(fleet):
+    """It is told by the network, long before kv_transfer_timeout_ms, and does not try again at once."""
+    front, (context, kept, _) = fleet.fronts[0], fleet.members
     front.wait_for_workers(3)
     body = {"prompt": list(range(10, 210)), "max_tokens": 8, "logprobs": 1, "ignore_eos": True}
-    expected = context.json("/v1/completions", body)["choices"]
-    with fleet.network.partition([context.host], [one.host for one in decoders]):
-        reply = front.json("/v1/completions", {**body, "cache_salt": "cut off"})
-        assert reply["choices"] == expected and not reply["timings"]["transfer_ms"]
-        assert len(front.workers()) == 3
+    expected, before = context.json("/v1/completions", body)["choices"], kept.worker()
+    with fleet.network.partition([context.host], [kept.host]):
+        for number in range(4):  # the two generation workers take turns
+            assert front.json("/v1/completions", {**body, "cache_salt": str(number)})["choices"] == expected
+        assert "it cannot be reached" in kept.log() and len(front.workers()) == 3
+        assert kept.worker()["missed_fetches"] == before["missed_fetches"] + 1
+        assert kept.worker()["generated_tokens"] == before["generated_tokens"] + 16
         front.wait_until_clean()
+
+
+def test_requests_outlast_their_fronts_loss_of_every_worker(fleet):
+    front, other = fleet.fronts
+    front.wait_for_workers(3)
+    body = {"prompt": [10, 11], "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+    with ThreadPoolExecutor(6) as pool:
+        with fleet.network.partition([front.host], [one.host for one in fleet.members]):
+            replies = [pool.submit(front.json, "/v1/completions", body) for _ in range(6)]
+            front.wait_for_workers(0)
+            expected = other.json("/v1/completions", body)["choices"]
+        assert [reply.result()["choices"] for reply in replies] == 6 * [expected]
+    front.wait_for_workers(3)
+    front.wait_until_clean()

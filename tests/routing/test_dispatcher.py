@@ -77,6 +77,19 @@ def test_a_request_moves_twice_at_most():
     assert dispatcher.take_commands() == {"d": [PeerLost(id) for id in "abc"]}
 
 
+def test_a_last_move_waits_until_workers_that_were_cut_off_together_have_gone():
+    dispatcher = Dispatcher(Routing(), patience_sec=10, pause_sec=3)
+    for id in "abcd":
+        dispatcher.join(worker(id), "", 0)
+    request = begin(dispatcher)
+    for now_sec, id in enumerate("abc"):
+        dispatcher.leave(id, now_sec)
+        dispatcher.expire(now_sec)
+    assert (request.route, dispatcher.waiting, dispatcher.next_deadline_sec) == (None, 1, 4)
+    dispatcher.expire(4)
+    assert (request.worker, request.finished, dispatcher.waiting) == ("d", None, 0)
+
+
 def test_without_a_worker_requests_wait_in_order_for_a_bounded_time():
     dispatcher = make()
     early, cancelled, late, later = (begin(dispatcher, now_sec, seed=now_sec) for now_sec in (0, 1, 5, 6))

@@ -115,8 +115,8 @@ class Engine:
                 self._submit(client, message, now_sec)
             case Cancel():
                 self._end(client, message.id, now_sec)
-            case PeerLost(peer_id):
-                self.fetcher.on_peer_lost(peer_id, now_sec)
+            case PeerLost(peer_id, unreachable):
+                self.fetcher.on_peer_lost(peer_id, unreachable, now_sec)
                 self.lender.drop(lambda lease: lease.ask.fetch[0] == peer_id, "the reader was given up", now_sec)
             case Ask() if self._has_peers:
                 self.lender.on_ask(client, message, now_sec)

@@ -134,6 +134,7 @@ class PeerLost(Struct, tag=True):
     """The front has given up on this worker, so fetches from it need not wait for their deadlines."""
 
     id: str
+    unreachable: bool = False  # the reader's own line has failed, so fronts may go on naming this peer
 
 
 Command = Hello | Submit | Cancel | PeerLost

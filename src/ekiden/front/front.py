@@ -5,6 +5,7 @@ The dispatcher decides; this class gives it the clock and the links' messages, a
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Coroutine, Iterable
 from typing import Any, Self
@@ -18,7 +19,7 @@ from ekiden.core.routing.dispatcher import Dispatcher
 from ekiden.flight.format import Kind
 from ekiden.flight.recorder import Recorder
 from ekiden.front.choice import Choice
-from ekiden.front.link import Link
+from ekiden.front.link import HEARTBEAT_SHARE, Link
 from ekiden.front.model import Model
 from ekiden.front.params import SamplingParams, Scheduling
 from ekiden.front.prepare import Prompt, constrain, draft_grammar, make_choices
@@ -36,7 +37,8 @@ class Front:
     def __init__(self, model: Model | None, options: FrontOptions, routing: Routing, follow_cache: bool) -> None:
         self.known_model = model  # a front for members may learn it from the first one
         self.options = options
-        self.dispatcher: Dispatcher[Choice] = Dispatcher(routing, options.rejoin_timeout_sec)
+        pause_sec = 1.5 * HEARTBEAT_SHARE * options.inactive_timeout_sec
+        self.dispatcher: Dispatcher[Choice] = Dispatcher(routing, options.rejoin_timeout_sec, pause_sec)
         self.minimal_instances = MinimalInstances()
         self.refusal: str | None = None  # why requests fail at once instead of waiting for a worker
         self.problems: dict[str, str] = {}  # by the name of a worker that should be here and is not
@@ -50,6 +52,7 @@ class Front:
         self._tasks: set[asyncio.Task[None]] = set()
         self._settle_due = self._closed = False
         self._expiry: asyncio.TimerHandle | None = None
+        self._expiry_sec = math.inf
         self._recorder = Recorder("front", RECORDER_SLOTS)
 
     async def __aenter__(self) -> Self:
@@ -202,11 +205,14 @@ class Front:
                 self.dispatcher.cancel(choice)
         for worker_id, commands in self.dispatcher.take_commands().items():
             self._joined[worker_id].send(commands)
-        if not self._expiry and (deadline_sec := self.dispatcher.next_deadline_sec):
+        if (deadline_sec := self.dispatcher.next_deadline_sec) and deadline_sec < self._expiry_sec:
+            if self._expiry:
+                self._expiry.cancel()
+            self._expiry_sec = deadline_sec
             self._expiry = self._loop.call_later(deadline_sec - time.monotonic(), self._expire)
 
     def _expire(self) -> None:
-        self._expiry = None
+        self._expiry, self._expiry_sec = None, math.inf
         self.dispatcher.expire(time.monotonic())
         self._settle()
 

@@ -16,6 +16,9 @@ logger = logging.getLogger(__name__)
 # Updates that have piled up are read together, so that their tokens share a write; the cap keeps the loop responsive.
 _MAX_UPDATES_AT_ONCE = 64
 
+# Of inactive_timeout_sec. Links that fall silent together close within one heartbeat of each other.
+HEARTBEAT_SHARE = 0.2
+
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
@@ -41,7 +44,7 @@ class Link:
         self._socket = socket = context.socket(zmq.DEALER)
         socket.linger = socket.sndhwm = socket.rcvhwm = 0  # never wait, never drop
         # The worker's I/O thread answers these, however long its step takes. A frozen one is waited for until it thaws.
-        socket.heartbeat_ivl = int(200 * inactive_timeout_sec)
+        socket.heartbeat_ivl = int(1000 * HEARTBEAT_SHARE * inactive_timeout_sec)
         socket.heartbeat_timeout = int(700 * inactive_timeout_sec)
         socket.handshake_ivl = 0
         socket.ipv6 = address.startswith("tcp://[")

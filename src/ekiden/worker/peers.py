@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 # A connection that ends, or cannot be made.
 _LOSS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
+# How long a peer's host may acknowledge nothing. Its kernel does that, however busy the peer is.
+NETWORK_TIMEOUT_MS = 5000
 
 
 class _Line(NamedTuple):
@@ -59,14 +61,16 @@ class Peers:
                     logger.warning("dropped a malformed message of worker %r: %r", peer_id, str(error))
             if line.monitor in ready:
                 self._hang_up(peer_id)
-                yield PeerLost(peer_id)
+                yield PeerLost(peer_id, unreachable=True)
         while self._unreachable:
-            yield PeerLost(self._unreachable.pop())
+            yield PeerLost(self._unreachable.pop(), unreachable=True)
 
     def _dial(self, owner: Peer) -> _Line:
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         socket.linger = socket.sndhwm = socket.rcvhwm = 0
-        socket.tcp_keepalive = 1  # or an idle line to a host that has vanished would stay for ever
+        socket.connect_timeout = socket.tcp_maxrt = NETWORK_TIMEOUT_MS
+        # A reader that waits for an offer sends nothing that could go unacknowledged.
+        socket.tcp_keepalive = socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 1
         socket.ipv6 = "[" in owner.address
         if self._cluster_key and owner.address.startswith("tcp://"):
             guard_client(socket, self._cluster_key)

@@ -165,9 +165,12 @@ class Fetcher:
         if sequence.filled_by and (fetch := self.fetches.get(sequence.filled_by)) and fetch.live:
             self._stop(fetch, now_sec)
 
-    def on_peer_lost(self, peer_id: str, now_sec: float) -> None:
+    def on_peer_lost(self, peer_id: str, unreachable: bool, now_sec: float) -> None:
         for fetch in [fetch for fetch in self.fetches.values() if fetch.live and fetch.owner.id == peer_id]:
-            self._miss(fetch, now_sec)
+            if unreachable:
+                self._avoid(fetch, "it cannot be reached", now_sec, AVOID_SEC)
+            else:
+                self._miss(fetch, now_sec)
 
     def tick(self, now_sec: float) -> None:
         self._avoided = {peer: until for peer, until in self._avoided.items() if until > now_sec}

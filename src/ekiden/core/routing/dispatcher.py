@@ -40,25 +40,30 @@ R = TypeVar("R", bound=Request)
 
 
 class Dispatcher(Generic[R]):
-    def __init__(self, routing: Routing, patience_sec: float) -> None:
-        """A request that no live worker can take waits for one to join, for `patience_sec`."""
+    def __init__(self, routing: Routing, patience_sec: float, pause_sec: float = 0.0) -> None:
+        """A request that no live worker can take waits for one to join, for `patience_sec`.
+
+        Workers that one fault of the network cuts off are noticed up to `pause_sec` apart. A request waits that long
+        before its last move, or it might spend all of them on those workers.
+        """
         self.router = Router(routing)
         self.moved = 0
-        self._patience_sec = patience_sec
+        self._patience_sec, self._pause_sec = patience_sec, pause_sec
         self._attempts = 0
         self._placed: dict[int, R] = {}  # by attempt
         self._deadlines: dict[R, float] = {}  # of the waiting requests, earliest first
+        self._paused: dict[R, float] = {}  # until when, earliest first
         self._commands: defaultdict[str, list[Command]] = defaultdict(list)
         self._changed: dict[R, None] = {}
 
     @property
     def waiting(self) -> int:
-        return len(self._deadlines)
+        return len(self._deadlines) + len(self._paused)
 
     @property
     def next_deadline_sec(self) -> float | None:
         """When `expire` next has something to do."""
-        return next(iter(self._deadlines.values()), None)
+        return min((next(iter(times.values())) for times in (self._deadlines, self._paused) if times), default=None)
 
     def take_commands(self) -> dict[str, list[Command]]:
         """By the id of a live worker."""
@@ -90,7 +95,10 @@ class Dispatcher(Generic[R]):
             self._detach(request)
             request.moves += 1
             self.moved += 1
-            self._place(request, now_sec)
+            if request.moves == MAX_MOVES and self._pause_sec:
+                self._paused[request] = now_sec + self._pause_sec
+            else:
+                self._place(request, now_sec)
 
     def submit(self, request: R, now_sec: float) -> None:
         request.arrived_sec = now_sec
@@ -100,22 +108,25 @@ class Dispatcher(Generic[R]):
         """Returns whether it was still under way."""
         if request.route:
             self._commands[request.worker].append(Cancel(request.attempt))
-        elif request not in self._deadlines:
+        elif request not in self._deadlines and request not in self._paused:
             return False
         self._detach(request)
         self._changed.pop(request, None)
         return True
 
     def expire(self, now_sec: float) -> None:
+        for request in [request for request, until_sec in self._paused.items() if until_sec <= now_sec]:
+            del self._paused[request]
+            self._place(request, now_sec)
         for request in [request for request, deadline_sec in self._deadlines.items() if deadline_sec <= now_sec]:
             self._fail(request, f"no worker that can take this request came up within {self._patience_sec:g} seconds")
 
     def fail_waiting(self, reason: str) -> None:
-        for request in list(self._deadlines):
+        for request in [*self._deadlines, *self._paused]:
             self._fail(request, reason)
 
     def fail_all(self, reason: str) -> None:
-        for request in [*self._placed.values(), *self._deadlines]:
+        for request in [*self._placed.values(), *self._deadlines, *self._paused]:
             self.cancel(request)
             self._fail(request, reason)
 
@@ -162,6 +173,7 @@ class Dispatcher(Generic[R]):
 
     def _detach(self, request: R) -> None:
         self._deadlines.pop(request, None)
+        self._paused.pop(request, None)
         if request.route:
             request.route.finish()
             request.route = None
