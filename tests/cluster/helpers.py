@@ -21,6 +21,7 @@ def start(model, backend, kv=None, **options):
 
 def start_plain(model, backend):
     alone = {"max_batch_size": 1, "max_num_tokens": 4096, "disable_overlap_scheduler": True}
+    alone["speculative_config"] = {"max_draft_len": 0}
     return start(model, backend, kv={"enable_block_reuse": False}, **alone)
 
 

@@ -103,9 +103,14 @@ def test_either_side_is_restarted_on_its_port(model, members, plain, tmp_path, r
         front.wait_until_clean()
 
 
-@pytest.mark.parametrize("field", ["weights", "dtype", "tokens_per_block"])
+@pytest.mark.parametrize("field", ["weights", "dtype", "tokens_per_block", "KV dtype", "drafter"])
 def test_workers_that_differ_exchange_no_pages_and_the_log_names_the_field(model, members, plain, tmp_path, field):
-    options = {"dtype": {"dtype": "float16"}, "tokens_per_block": {"kv": {"tokens_per_block": 32}}}.get(field, {})
+    options = {
+        "dtype": {"dtype": "float16"},
+        "tokens_per_block": {"kv": {"tokens_per_block": 32}},
+        "KV dtype": {"kv": {"dtype": "fp8"}},
+        "drafter": {"speculative_config": {"decoding_type": "Draft_Target", "speculative_model": str(model)}},
+    }.get(field, {})
     if field == "weights":
         model = shutil.copytree(model, tmp_path / "tuned")
         tensors = load_file(model / "model.safetensors")

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from ekiden.worker.kernels.ops import DRAW, NOT_FINITE, Backend
+from ekiden.worker.kernels.ops import DRAW, NOT_FINITE
+from ekiden.worker.kernels.reference.backend import ReferenceBackend
 from ekiden.worker.kernels.reference.sampling import gumbel_noise, sample_row, score_rows
 from tests.support.backends import cases, is_interpreted
 from tests.support.driver import drive
@@ -50,7 +51,7 @@ def test_mask_rules_out_just_the_unset_bits_of_the_given_rows(backend):
     expected = random_logits(6, vocab_size, 0)
     logits = place(expected)
     ops.mask(logits, rows, allowed)
-    Backend.mask(ops, expected, rows, allowed)
+    ReferenceBackend.mask(ops, expected, rows, allowed)
     assert torch.equal(logits.cpu(), expected)
 
 

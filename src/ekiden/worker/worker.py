@@ -155,7 +155,7 @@ def _likeness(rank: Rank) -> Likeness:
         "protocol": PROTOCOL,
         "kernels": rank.kernels,
         "weights": fingerprint(facts.sums for facts in rank.facts),
-        "drafter": rank.drafter_name,
+        "drafter": rank.drafter_name or "none",
     }
     return {
         name: str(value) for name, value in fields.items() if name not in ("context_length", "tied_head", "fp8_cache")

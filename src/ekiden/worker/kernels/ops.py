@@ -206,6 +206,7 @@ class Backend(ABC, Generic[Matrix]):
         Softmax weights may be rounded to the dtype; with an FP8 cache, they and the queries to any 16-bit type.
         """
 
+    @abstractmethod
     def experts(self, x: Tensor, router: Matrix, gate_up: Matrix, down: Matrix, out: Tensor) -> None:
         """The weighted sum of each row's active experts, added from the likeliest on.
 
@@ -214,11 +215,10 @@ class Backend(ABC, Generic[Matrix]):
 
         The two matrices hold the experts of `setup.held_experts` alone. The others are routed to, but add nothing.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def cut(self) -> None:
         """End a part of the step, so that ranks can exchange buffers there. Nothing is fused across it."""
-        raise NotImplementedError
 
     @abstractmethod
     def record(self, forward: Callable[[], None], cache: Cache, head: Matrix) -> None:
@@ -227,9 +227,9 @@ class Backend(ABC, Generic[Matrix]):
     def note_pages(self, groups: Ints, slots: Ints, blocks: Ints, pages: Ints) -> None:
         """Learn of writes to the page table, which show the host which sequences share a prefix."""
 
+    @abstractmethod
     def replay_parts(self, batch: Batch) -> Iterator[None]:
         """Run the recorded step a part at a time, yielding after each. Another back end may run in between."""
-        raise NotImplementedError
 
     def replay(self, batch: Batch) -> None:
         for _ in self.replay_parts(batch):
@@ -242,10 +242,9 @@ class Backend(ABC, Generic[Matrix]):
         A head with fewer outputs, which is one rank's share, fills the first columns.
         """
 
+    @abstractmethod
     def mask(self, logits: Tensor, rows: Ints, allowed: Ints) -> None:
         """Set `logits[rows[i], token]` to -inf unless bit `token % 32` of `allowed[i, token // 32]` is set."""
-        bits = np.unpackbits(allowed.view(np.uint8), axis=1, count=logits.shape[1], bitorder="little")
-        logits[rows] = logits[rows].masked_fill(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: NDArray[np.void], cells: Ints) -> Tensor:

@@ -48,7 +48,7 @@ def load_nixl() -> None:
         importlib.import_module("nixl")
     except ImportError as error:
         raise StartupError(
-            f"cache_transceiver_config.backend NIXL needs the `nixl` extra: pip install 'ekiden[nixl]' ({error})"
+            f"cache_transceiver_config.backend NIXL needs the `nixl` extra: pip install '.[nixl]' ({error})"
         ) from None
 
 

@@ -133,6 +133,10 @@ class ReferenceBackend(Backend[Linear]):
         logits = self._linear(hidden[self._indices(rows)], self._head)
         return functional.pad(logits, (0, self.setup.spec.vocab_size - logits.shape[1]))
 
+    def mask(self, logits: Tensor, rows: Ints, allowed: Ints) -> None:
+        bits = np.unpackbits(allowed.view(np.uint8), axis=1, count=logits.shape[1], bitorder="little")
+        logits[rows] = logits[rows].masked_fill(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)
+
     def sample(self, logits: Tensor, draws: NDArray[np.void], cells: Ints) -> Tensor:
         chosen = [sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
         tokens = torch.tensor(chosen, dtype=torch.int32, device=logits.device)
