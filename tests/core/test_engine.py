@@ -4,9 +4,11 @@ import random
 from collections import Counter, deque
 
 import pytest
+from msgspec import structs
 
 from ekiden.core.config import parse_options
 from ekiden.core.engine import Engine
+from ekiden.core.handoff.messages import Ask, Identity
 from ekiden.core.messages import Cancel
 from tests.support.audit import audit_pages
 from tests.support.driver import CLIENT, NO_DRAFTS, Driver, random_tokens, request
@@ -261,3 +263,44 @@ def test_with_chunking_off_the_uncached_part_of_a_prompt_runs_in_one_step():
     plans = driver.watch_plans()
     driver.run([request(prompt, max_tokens=2) for prompt in (tokens(1, 40), tokens(0, 64), tokens(2, 40))])
     assert [plan.counts for plan in plans] == [[40, 1], [1, 1, 40], [1]]
+
+
+def test_a_prefix_that_lies_partly_in_the_pool_and_partly_in_a_tier_is_reused():
+    driver, prompt = fake(100, windows=(None, 32), tier_pages=60, max_num_tokens=32), tokens(0, 40 * BLOCK + 1)
+    driver.run([request(prompt, max_tokens=1)])
+    driver.run_each([request(tokens(seed, 2 * BLOCK), max_tokens=1) for seed in range(1, 18)])
+    [output] = driver.run([again := request(prompt, max_tokens=5)])
+    assert output.cached_tokens == driver.stats.reloaded_tokens == 40 * BLOCK
+    assert output.tokens == serial_run(again, (None, 32))[0]
+
+
+def test_a_lease_whose_prompt_was_computed_during_its_load_is_still_offered_whole():
+    driver, prompt = fake(12, tier_pages=100), tokens(0, 4 * BLOCK + 1)
+    worker, store = driver.worker, driver.engine.tiers._store
+    engine = driver.engine = worker.engine = Engine(worker.options, worker.limits, Identity("owner", {}, b""), store)
+    driver.run_each([request(each, max_tokens=1) for each in (prompt[: 3 * BLOCK + 1], tokens(1, 11 * BLOCK + 5))])
+    for reader in "AB":
+        engine.receive(reader.encode(), Ask((reader, 0), "owner", {}, request(prompt, max_tokens=0), 0, True), 0.0)
+    driver.step()
+    while ("", 1) not in store.loads:
+        driver.step()
+    late = store.loads.pop(("", 1))
+    for step in range(60):
+        store.loads |= {("", 1): late} if step == 30 else {}
+        driver.step()
+    assert [(lease.next_block, lease.blocks) for lease in engine.lender.leases.values()] == [(4, 4)] * 2
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_a_long_prompt_in_a_pipeline_leaves_a_stream_its_turns(stages):
+    worker = FakeWorker(200, pipeline_parallel_size=stages, max_num_tokens=20)
+    engine, queued, ids = worker.engine, deque(), []
+    engine.receive(CLIENT, request([1], priority=0.0, max_tokens=200), 0.0)
+    for step in range(80):
+        if step == 3:
+            engine.receive(CLIENT, structs.replace(request(tokens(0, 2000), 1.0, max_tokens=1), id=1), 0.0)
+        while len(queued) < stages and (plan := engine.schedule(0.0)):
+            queued.append(plan)
+        engine.commit(worker.runner.run(queued.popleft()), 0.0)
+        ids += [id_ for update in engine.take_updates().values() for id_ in update.ids]
+    assert ids.count(0) >= 80 // stages and 1 not in ids

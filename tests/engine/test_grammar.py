@@ -180,3 +180,17 @@ def test_the_masks_after_drafts_are_those_after_the_same_tokens_kept(driver):
                 assert len(masks) == 4 and masks[0] == wanted[at] and all(map(any, masks))
             drafting.observe(token)
         assert drafting.error is None
+
+
+@pytest.mark.slow
+def test_a_lexer_spoilt_in_the_middle_of_drafts_does_not_end_a_bystander(driver, monkeypatch):
+    def bystander(**config):
+        driver.compile.cache_clear()
+        submits = [ask(regex("#@{900}|%(~!){30}"), seed, max_tokens=150) for seed in range(2)]
+        for submit, first in zip(submits, "#%", strict=True):
+            submit.tokens.append(driver.tokenizer.token_to_id(first))
+        return driver.restart(speculative_config=config).run(submits)[1]
+
+    for limit in range(80, 112, 4):
+        monkeypatch.setattr(vocabulary, "LIMITS", LLParserLimits(max_lexer_states=limit, verbose_errors=False))
+        assert bystander(max_draft_len=15, adaptive=False) == bystander(max_draft_len=0)

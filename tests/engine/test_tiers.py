@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import stat
 import threading
 from functools import partial
@@ -141,3 +142,13 @@ def test_a_disk_that_hangs_is_a_miss(on_disk, monkeypatch):
             assert (driver.run_each(PROMPTS), driver.stats.reloaded_tokens) == (wanted, 0)
         finally:
             woken.set()
+
+
+def test_a_folder_put_in_the_place_of_a_deleted_one_gets_no_pages(tmp_path):
+    tier, page = disk.Disk(str(tmp_path), 10**6, 64, b"model"), memoryview(bytes(64))
+    assert tier.write(b"a", page, tier.reserve(b"a"))
+    [folder] = {path.parent for path in files(tmp_path)}
+    shutil.rmtree(folder)
+    folder.mkdir()
+    assert not tier.write(b"b", page, tier.reserve(b"b")) and not files(tmp_path)
+    tier.close()

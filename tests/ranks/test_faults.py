@@ -47,6 +47,14 @@ def test_overload_cancellations_and_a_killed_rank(model, layout, role):
         assert outputs(llm, [seeded(99, 300)]) and total(llm, "fetched_tokens") == before + 288
 
 
+def test_a_burst_of_handoffs_does_not_fill_the_line_between_ranks(model):
+    options = {"max_num_tokens": 8192, "max_batch_size": 1024, "watchdog_timeout_sec": 20, **LAYOUTS["TP"]}
+    with start(model, BACKEND, prefill=1, decode=1, **options) as llm:
+        before = [worker["id"] for worker in workers(llm)]
+        outputs(llm, [seeded(seed, 17, 2) for seed in range(1000)])
+        assert [worker["id"] for worker in workers(llm)] == before and total(llm, "fetched_tokens") == 1000 * 16
+
+
 def test_a_frozen_rank_ends_its_worker_and_the_request_goes_on(model):
     with start(model, BACKEND, watchdog_timeout_sec=3, tensor_parallel_size=2) as llm:
         wanted = llm.generate(*seeded(0, 50), cache_salt="alone").outputs

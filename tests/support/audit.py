@@ -6,7 +6,7 @@ from ekiden.core.handoff.fetcher import Phase
 from ekiden.core.sequence import State
 
 
-def audit_pages(engine):
+def audit_pages(engine, slots=None):
     scheduler, pool = engine._scheduler, engine.cache.pool
     holders = [*scheduler.running, *scheduler._leaving]
     holds = Counter(page for sequence in holders for page in [*sequence.pages, *sequence.copy_sources])
@@ -31,6 +31,6 @@ def audit_pages(engine):
     assert all(sequence.in_flight for sequence in scheduler._leaving), "a stopped sequence keeps its pages"
     assert all(sequence.state is State.RUNNING for sequence in scheduler.running)
     assert sorted([*scheduler._free_slots, *(sequence.slot for sequence in holders)]) == list(
-        range(scheduler._options.max_batch_size)
+        slots or range(scheduler._options.max_batch_size)
     )
     assert set(engine.cache._computing.values()) <= set(holders)

@@ -177,8 +177,8 @@ class Engine:
             self._speculator.time(step, now_sec - max(step.now_sec, self._committed_sec))
             self._committed_sec = now_sec
 
-    def may_evict(self, pages: int) -> bool:
-        return self.tiers is None or self.tiers.may_evict(pages)
+    def may_evict(self, sequence: Sequence, pages: int) -> bool:
+        return self.tiers is None or self.tiers.may_evict(sequence, pages)
 
     def on_admitted(self, sequence: Sequence, now_sec: float) -> None:
         if self.tiers:

@@ -130,14 +130,22 @@ class KvCache:
         cells, skipped = self.cells(range(start, end), end), self._skipped(start, end)
         return {(group, index): runs[group][index - skipped[group]] for group, index in cells}
 
-    def filled(self, sequence: Sequence, end: int) -> None:
-        """The targets hold their blocks, so the sequence moves on. It has not begun, so its pages may be renumbered."""
+    def filled(self, sequence: Sequence, end: int, in_pool: Iterable[Cell] = ()) -> None:
+        """The targets hold their blocks, but for those `in_pool`, so the sequence moves on.
+
+        It has not begun, so its pages may be renumbered and replaced.
+        """
         start = sequence.sealed
         for run, skipped in zip(sequence.runs, self._skipped(start, end), strict=True):
             if skipped:
                 self._release(run.cut_before(start))
                 run.first += skipped
             self._release(run.cut_from(self._reserved_blocks(sequence)))
+        for group, index in in_pool:
+            run, page = sequence.runs[group], self.pool.published[self.block(sequence, group, index)]
+            self.pool.hold(page)
+            self.pool.release(run[index])
+            run.pages[index - run.first] = page
         sequence.computed = sequence.scheduled = end * self.block_size
         self.seal(sequence)
 
@@ -147,7 +155,8 @@ class KvCache:
             plan.table_writes += [(group, sequence.slot, index, page) for index, page in run.numbered()]
         sequence.room = min(run.end for run in sequence.runs) * self.block_size
         index = sequence.sealed
-        end = min(self._reusable(sequence), (index + 1) * self.block_size)
+        # A lease too must have a token left to compute, as only a step makes it offer its last block.
+        end = min(self._reusable(sequence), sequence.goal - 1, (index + 1) * self.block_size)
         if not self._config.enable_partial_reuse or end <= sequence.computed:
             return
         found = [self.pool.find_partial(block) for block in self._in_groups(self._cut_block(sequence, index, end))]

@@ -24,8 +24,8 @@ _ORDER = attrgetter("order")
 
 
 class Observer(Protocol):
-    def may_evict(self, pages: int) -> bool:
-        """Whether an admission may take that many of the available pages now."""
+    def may_evict(self, sequence: Sequence, pages: int) -> bool:
+        """Whether admitting the sequence may take that many of the available pages now."""
 
     def on_admitted(self, sequence: Sequence, now_sec: float) -> None:
         """The sequence has a slot and pages, and has not been planned yet."""
@@ -43,6 +43,7 @@ class Step:
     visited: int = 0  # how many of them have had their turn
     plan: Plan = field(default_factory=Plan)
     sequences: list[Sequence] = field(default_factory=list)  # by entry of the plan
+    unfinished_prompts: int = 0  # among them
     short_of_pages: bool = False
     capped_readers: set[str] = field(default_factory=set)
 
@@ -107,7 +108,7 @@ class Scheduler:
             elif not self._fits_budget(candidate.goal - claim.blocks * self.cache.block_size, step.budget):
                 break
             elif self._free_slots and claim.cost <= self.cache.pool.available:
-                if not self._observer.may_evict(claim.cost):
+                if not self._observer.may_evict(candidate, claim.cost):
                     break
                 heappop(self._waiting)
                 self._admit(candidate, claim, step)
@@ -177,10 +178,11 @@ class Scheduler:
             self._take_turns(step, step.queue[start:until])
 
     def _take_turns(self, step: Step, sequences: list[Sequence]) -> None:
-        # A pipeline has a step in each stage, so each takes its part of the sequences.
+        # A pipeline has a step in each stage, so each takes its part of the streams. A prompt can be in all of them.
         plan, most = step.plan, -(-len(self.running) // self._stages)
         for sequence in sequences:
-            if not step.budget or sequence.state is not State.RUNNING or len(plan.slots) >= most:
+            streams = len(plan.slots) - step.unfinished_prompts
+            if not step.budget or sequence.state is not State.RUNNING or streams >= most:
                 break
             if not sequence.begun:
                 if sequence.filled_by or sequence.computed == sequence.goal:
@@ -199,6 +201,7 @@ class Scheduler:
             else:
                 self._score_prompt(sequence, start + count, plan)
                 plan.tokens.extend(sequence.tokens[start : start + count])
+                step.unfinished_prompts += count < gap
             step.budget -= count
             sequence.scheduled = start + count
             step.sequences.append(sequence)

@@ -9,6 +9,7 @@ from itertools import count
 from typing import NamedTuple, Protocol
 
 from ekiden.core.handoff.messages import Id
+from ekiden.core.kv_cache import Cell
 from ekiden.core.messages import Stats
 from ekiden.core.pages import Block, chain_digest
 from ekiden.core.scheduler import Scheduler
@@ -54,6 +55,7 @@ class Load(NamedTuple):
     sequence: Sequence
     end: int  # in blocks
     deadline_sec: float
+    in_pool: dict[Cell, Block]  # what the store lacks and the pool had; it is looked for again at the end
 
 
 class Tiers:
@@ -69,20 +71,35 @@ class Tiers:
     def busy(self) -> bool:
         return bool(self.loads or self._saving or self._behind())
 
-    def may_evict(self, pages: int) -> bool:
+    def may_evict(self, sequence: Sequence, pages: int) -> bool:
         """Whether that many can be taken with no loss. An admission waits for copies, but never for a disk."""
         if pages <= self._pool.spare or not (self._saving or self._store.room()):
             return True
         self._wanted = pages
+        # Or the saves that make room for the sequence would push its own prefix out of the store.
+        self._cache.longest_prefix(sequence, 0, lambda block: self._store.touch(_key(block)) or self._in_pool(block))
         return False
 
     def on_admitted(self, sequence: Sequence, now_sec: float) -> None:
-        end = self._cache.longest_prefix(sequence, sequence.sealed, lambda block: _key(block) in self._store)
-        if end > sequence.sealed and (targets := self._cache.fill_targets(sequence, end)):
-            sequence.filled_by = ticket = "", next(self._counter)
-            self.loads[ticket] = Load(sequence, end, now_sec + LOAD_TIMEOUT_SEC)
-            entries = [(_key(self._cache.block(sequence, *cell)), page) for cell, page in targets.items()]
-            self._store.load(ticket, entries)
+        # A window's pages are evicted before the others of their blocks, so a prefix may lie partly in each place.
+        cache, store = self._cache, self._store
+        end = cache.longest_prefix(
+            sequence, sequence.sealed, lambda block: _key(block) in store or self._in_pool(block)
+        )
+        if end == sequence.sealed or not (targets := cache.fill_targets(sequence, end)):
+            return
+        entries, in_pool = [], {}
+        for cell, page in targets.items():
+            if (key := _key(block := cache.block(sequence, *cell))) in store:
+                entries.append((key, page))
+            elif self._in_pool(block):
+                self._pool.touch(block)
+                in_pool[cell] = block
+            else:  # evicted just now, for a target
+                return
+        sequence.filled_by = ticket = "", next(self._counter)
+        self.loads[ticket] = Load(sequence, end, now_sec + LOAD_TIMEOUT_SEC, in_pool)
+        store.load(ticket, entries)
 
     def on_stopping(self, sequence: Sequence) -> None:
         if sequence.filled_by and sequence.filled_by in self.loads:
@@ -114,16 +131,19 @@ class Tiers:
         if entries:
             self._store.save(entries)
 
+    def _in_pool(self, block: Block) -> bool:
+        return block in self._pool.published
+
     def _behind(self) -> bool:
         pool = self._pool
         return bool(pool.unsaved) and pool.available - len(pool.unsaved) < max(self._store.horizon, self._wanted)
 
     def _end_load(self, ticket: Id, whole: bool) -> Sequence:
-        sequence, end, _ = self.loads.pop(ticket)
+        sequence, end, _, in_pool = self.loads.pop(ticket)
         sequence.filled_by = None
-        if whole and sequence.state is State.RUNNING:
+        if whole and sequence.state is State.RUNNING and all(map(self._in_pool, in_pool.values())):
             start = sequence.computed
-            self._cache.filled(sequence, end)
+            self._cache.filled(sequence, end, in_pool)
             self._stats.reloaded_tokens += sequence.computed - start
             self._scheduler.count_reuse(sequence, start)
         self._scheduler.settle(sequence)

@@ -5,6 +5,8 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from hashlib import sha256
+from pathlib import Path
 from uuid import uuid4
 
 import msgspec
@@ -22,7 +24,6 @@ from ekiden.core.ranks.split import Split
 from ekiden.flight.format import Kind
 from ekiden.flight.worker_recorder import WorkerRecorder
 from ekiden.worker import machine
-from ekiden.worker.kernels import kernels_version
 from ekiden.worker.kernels.ops import Setup
 from ekiden.worker.model.fingerprint import fingerprint
 from ekiden.worker.model.weights import refuse_unused
@@ -174,10 +175,16 @@ def _open_store(launch: Launch, pool: torch.Tensor, likeness: Likeness) -> TierS
         return None
     disk = None
     if config.disk_cache_size and config.disk_cache_path:
-        # Files outlast the kernels that made them, and the machine.
-        meaning = repr((sorted(likeness.items()), kernels_version(), machine.device_name(pool.device)))
+        # Files outlast the code that made them, and the machine.
+        meaning = repr((sorted(likeness.items()), _code_version(), machine.device_name(pool.device)))
         disk = Disk(config.disk_cache_path, config.disk_cache_size // workers, pool.shape[1], meaning.encode())
     return TierStore(pool, config.host_cache_size // workers, disk)
+
+
+def _code_version() -> str:
+    """Changes with any line that could change the bits or the order of a page."""
+    files = sorted(path for name in ("kernels", "model") for path in (Path(__file__).parent / name).rglob("*.py"))
+    return sha256(b"".join(path.read_bytes() for path in files)).hexdigest() + torch.__version__
 
 
 def _fit_limits(launch: Launch, setup: Setup, pages: int) -> Limits:

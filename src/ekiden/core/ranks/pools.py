@@ -24,7 +24,8 @@ class Pools:
     def __init__(self, options: Options, limits: Limits, identities: list[Identity | None]) -> None:
         """The options' batch and step are divided among the pools."""
         count = len(identities)
-        divided = structs.replace(options, max_num_tokens=options.step_tokens(on_cpu=False) // count)
+        budget = options.step_tokens(on_cpu=False) // count
+        divided = structs.replace(options, max_num_tokens=budget, enable_attention_dp=False)
         self.engines = [
             Engine(divided, limits, identity, slots=slots_of(options.max_batch_size, count, pool))
             for pool, identity in enumerate(identities)

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ekiden.worker.graphs import wait_for_device
+
 
 class _Allocation:
     """What torch keeps alive for as long as any view of the memory exists."""
@@ -25,7 +27,7 @@ def create(size: int, device: torch.device) -> tuple[torch.Tensor, int]:
         handle = _call("cuMemCreate", whole_size, properties, 0)
         address = _map(handle, whole_size, device, _driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE, undo)
         descriptor = int(_call("cuMemExportToShareableHandle", handle, properties.requestedHandleTypes, 0))
-        undo.callback(torch.cuda.synchronize, device)  # kernels may outlast the last view
+        undo.callback(wait_for_device, device)  # kernels may outlast the last view
         return torch.as_tensor(_Allocation(address, size, undo.pop_all()), device=device), descriptor
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from ekiden.worker.graphs import wait_for_device
 from ekiden.worker.memory import cuda_memory
 from ekiden.worker.memory.arena import SharedArena
 from ekiden.worker.memory.spans import ALIGNMENT, SIZE, SOURCE, TARGET, Spans, packed
@@ -147,7 +148,7 @@ def compile_copies(arena: SharedArena) -> None:
         spare = torch.empty(ALIGNMENT, dtype=torch.uint8, device=arena.tensor.device)
         scatter = _open_scatter(spare.device)
         scatter.launch(spare.data_ptr(), spare.data_ptr(), np.array([[0, 0, ALIGNMENT]]))
-        torch.cuda.synchronize(spare.device)
+        wait_for_device(spare.device)
     else:
         compile_streaming_copy()
 

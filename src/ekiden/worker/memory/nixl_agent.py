@@ -14,6 +14,7 @@ import torch
 from msgspec import Struct
 
 from ekiden.core.errors import StartupError
+from ekiden.worker.graphs import wait_for_device
 from ekiden.worker.memory.arena import SharedArena
 from ekiden.worker.memory.spans import ALIGNMENT, SIZE, SOURCE, TARGET, Spans
 
@@ -107,7 +108,7 @@ class Agent:
             self._release()
         self._agent = None  # the only reference
         if self._owner and self._region.on_gpu:
-            torch.cuda.synchronize(self._device)  # UCX copies on streams of its own
+            wait_for_device(self._device)  # UCX copies on streams of its own
 
     def _register(self, tensor: torch.Tensor) -> Region:
         region = Region(tensor.data_ptr(), tensor.is_cuda, tensor.device.index or 0)

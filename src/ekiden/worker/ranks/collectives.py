@@ -39,6 +39,22 @@ class Collectives:
         with _threads_that_do_not_preempt():
             dist.init_process_group(backend, store=self._store, rank=rank, world_size=split.ranks, timeout=_FOR_EVER)
             self._stage, _ = dist.new_subgroups_by_enumeration(stages, timeout=_FOR_EVER)
+        self._connect(split)
+
+    def _connect(self, split: Split) -> None:
+        """NCCL connects, and takes its memory, on first use. That must come before the pool is sized."""
+        x, rank, width = torch.zeros(1, 16, device=self._wire), self.rank, self._width
+        if width > 1:
+            self.sum(x)
+        if width > 1 and rank < width:
+            self.broadcast(x)
+        # Every rank goes through the pairs in one order, so no two wait for each other.
+        to_the_sampler = [(other, 0) for other in range(1, width)]
+        for sender, receiver in to_the_sampler + [(other, other - width) for other in range(width, split.ranks)]:
+            if rank == sender:
+                self.send(x, receiver)
+            elif rank == receiver:
+                self.receive(x, sender)
 
     def tell(self, facts: bytes) -> None:
         self._store.set(f"facts {self.rank}", facts)  # type: ignore[arg-type]

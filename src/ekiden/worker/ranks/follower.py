@@ -1,5 +1,6 @@
 """The loop of a rank other than 0."""
 
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from threading import Thread
 from typing import NoReturn, cast
@@ -36,6 +37,7 @@ def follow(rank: Rank, line: Line, recorder: WorkerRecorder) -> NoReturn:
 
 def _listen(line: Line, reader: RankReader | None, work: SimpleQueue[Step | Logits | BaseException]) -> None:
     """Pages are read beside the steps, and rank 0 never waits to give an order."""
+    reporter = ThreadPoolExecutor(1, "reports")  # a report may wait for rank 0, which may be waiting for us
     try:
         while True:
             ready = wait_readable([line.fileno(), *([reader.copier.fileno()] if reader else [])])
@@ -46,6 +48,6 @@ def _listen(line: Line, reader: RankReader | None, work: SimpleQueue[Step | Logi
                 elif reader and not isinstance(order, ReadEnded):
                     ended += reader.obey(order)
             for report in ended:
-                line.send(report)
+                reporter.submit(line.send, report)
     except BaseException as error:
         work.put(error)

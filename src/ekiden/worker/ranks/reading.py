@@ -14,6 +14,7 @@ from ekiden.core.handoff.messages import Ticket
 from ekiden.core.ranks.ranges import Range, page_ranges
 from ekiden.core.ranks.split import Split, shard_of
 from ekiden.core.spec import ModelSpec
+from ekiden.worker.memory.bell import wait_readable
 from ekiden.worker.memory.copier import Copier
 from ekiden.worker.ranks.orders import Abort, Forget, Line, Read, ReadEnded
 
@@ -110,5 +111,5 @@ class Readers:
         if self._own.copier.fileno() in ready:
             yield from ((0, ended) for ended in self._own.finished())
         for rank, line in enumerate(self._lines, 1):
-            if line.fileno() in ready:
+            while line.fileno() in ready and wait_readable([line.fileno()], 0):
                 yield rank, cast(ReadEnded, line.receive())

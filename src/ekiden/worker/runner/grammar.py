@@ -26,6 +26,7 @@ class Grammar:
         self._compiled, self.vocabulary = compiled, compiled.vocabulary
         self.length = len(request.tokens)
         self.error: str | None = None  # once it is set, the masks mean nothing and the request must end
+        self.followed_drafts = 0  # of the latest; the masks after more than these are only filler
         self._output = request.tokens[request.prompt_len :]
         self._may_stop_at = request.prompt_len + request.sampling.min_tokens
         self._stops = request.sampling.stop_token_ids
@@ -59,6 +60,7 @@ class Grammar:
                     break
                 row += 1
             masks[row:] = masks[row - 1]
+            self.followed_drafts = row - 1
 
     def _recover(self, masks: Ints) -> None:
         """Another request may have spoilt the lexer. The fault is this one's only if it recurs on an unused one."""

@@ -101,7 +101,8 @@ class Sampler:
             result.tokens = [tokens[pick] for pick in firsts[:-1]]
             result.scores = {entry: scores[pick] for entry, pick in enumerate(firsts) if pick in scores}
         for entry, drafts in sampled.drafts.items():
-            first = firsts[entry]
+            first, grammar = firsts[entry], sampled.grammars.get(entry)
+            drafts = drafts[: grammar.followed_drafts] if grammar else drafts
             picks = range(first + 1, first + 1 + _count_right(drafts, tokens[first : firsts[entry + 1]]))
             result.following[entry] = [(tokens[pick], scores.get(pick)) for pick in picks]
         result.errors = {entry: grammar.error for entry, grammar in sampled.grammars.items() if grammar.error}

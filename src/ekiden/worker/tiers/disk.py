@@ -35,7 +35,7 @@ class Disk:
         if size_bytes < self._file_bytes:
             raise StartupError(f"disk_cache_size gives this worker {size_bytes:,} bytes; a page takes {page_bytes:,}")
         try:
-            self._folder, self._lock = _claim_folder(Path(path).expanduser())
+            self._folder = _claim_folder(Path(path).expanduser())
             found = [(entry.name, entry.stat()) for entry in os.scandir(self._folder) if _NAME.fullmatch(entry.name)]
         except OSError as error:
             raise StartupError(f"disk_cache_path {path!r} cannot be used: {error}") from None
@@ -66,9 +66,9 @@ class Disk:
         # No fsync: after a power cut the checksum tells.
         self._remove(evicted)
         try:
-            with open(self._folder / _PARTIAL, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            with open(_PARTIAL, "wb", opener=self._open) as file:
                 file.writelines([self._header(key, page), page])
-            os.replace(self._folder / _PARTIAL, self._folder / self._name(key))
+            os.replace(_PARTIAL, self._name(key), src_dir_fd=self._folder, dst_dir_fd=self._folder)
         except OSError as error:
             if not self._warned:
                 logger.warning("pages that cannot be written to the disk tier are left out of it: %s", error)
@@ -79,18 +79,21 @@ class Disk:
 
     def read(self, key: bytes, page: memoryview) -> bool:
         """A file that is not exactly what was written is removed."""
-        path = self._folder / self._name(key)
-        with suppress(OSError), open(path, "rb") as file:
+        name = self._name(key)
+        with suppress(OSError), open(name, "rb", opener=self._open) as file:
             header = file.read(_HEADER.size)
             if file.readinto(page) == len(page) and not file.read(1) and header == self._header(key, page):
                 with suppress(OSError):
-                    os.utime(path)  # the order of use outlasts a restart
+                    os.utime(file.fileno())  # the order of use outlasts a restart
                 return True
-        self._remove([path.name])
+        self._remove([name])
         return False
 
     def close(self) -> None:
-        os.close(self._lock)
+        os.close(self._folder)
+
+    def _open(self, name: str, flags: int) -> int:
+        return os.open(name, flags, 0o600, dir_fd=self._folder)
 
     def _name(self, key: bytes) -> str:
         return sha256(self._meaning + key).hexdigest()
@@ -109,11 +112,11 @@ class Disk:
     def _remove(self, names: list[str]) -> None:
         for name in names:
             with suppress(OSError):
-                os.unlink(self._folder / name)
+                os.unlink(name, dir_fd=self._folder)
 
 
-def _claim_folder(path: Path) -> tuple[Path, int]:
-    """The first numbered folder that no running worker has, and the descriptor that locks it."""
+def _claim_folder(path: Path) -> int:
+    """The first numbered folder that no running worker has. Its descriptor locks it, and outlasts a change of path."""
     ours = path / f"ekiden-{os.getuid()}"
     ours.mkdir(mode=0o700, parents=True, exist_ok=True)
     info = ours.lstat()
@@ -126,6 +129,6 @@ def _claim_folder(path: Path) -> tuple[Path, int]:
         lock = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return folder, lock
+            return lock
         except BlockingIOError:
             os.close(lock)
