@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 
 from ekiden.worker import graphs
 
@@ -61,3 +62,28 @@ def run_all(launches: list[Launch]) -> None:
 
 def capture(launches: list[Launch]) -> Callable[[], None]:
     return graphs.capture(lambda: run_all(launches))
+
+
+@triton.jit
+def release_next(EARLY: tl.constexpr) -> None:
+    """Let the next kernel start."""
+    if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def await_previous(EARLY: tl.constexpr, busy: tl.tensor) -> None:
+    """Wait for the kernel before to end. Until then a kernel may read only weights and the step's description.
+
+    A program with no work leaves at once and frees its processor. The first one always waits, because the next kernel
+    waits for this one alone.
+    """
+    if EARLY:  # noqa: SIM102 (the outer test is made when compiling)
+        if busy | (tl.program_id(0) + tl.program_id(1) == 0):
+            tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr, busy: tl.tensor = True) -> None:
+    release_next(EARLY)
+    await_previous(EARLY, busy)
