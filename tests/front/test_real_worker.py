@@ -141,7 +141,7 @@ def test_ids_beyond_the_tokenizer(model):
 
 
 def test_too_little_memory_is_one_line(tmp_path):
-    model = write_model(tmp_path, hidden_size=2**16, num_attention_heads=512, num_hidden_layers=2000)
+    model = write_model(tmp_path, hidden_size=2**16, num_attention_heads=512, num_hidden_layers=1000)
     command = [*EKIDEN, "serve", model, "--port", "0", "--load_format", "dummy"]
     ran = subprocess.run(command, capture_output=True, text=True)
     assert (ran.returncode, ran.stderr.count("\n")) == (1, 1), ran.stderr

@@ -5,6 +5,7 @@
 
 import sys
 from heapq import heappush
+from traceback import extract_tb
 from unittest.mock import patch
 
 from ekiden.core.handoff.fetcher import Fetcher, Phase
@@ -134,7 +135,10 @@ def first_failure(name, seeds):
         for seed in seeds:
             try:
                 simulate(seed)
-            except AssertionError as error:
+            except Exception as error:
+                # A crash of the product is a failure too, but one of the sabotage is a mistake here.
+                if not isinstance(error, AssertionError) and extract_tb(error.__traceback__)[-1].filename == __file__:
+                    raise
                 return seed, str(error).partition("\n")[0]
     return None
 

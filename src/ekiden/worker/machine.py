@@ -21,7 +21,10 @@ def choose_device(name: str, share: Share = Share()) -> torch.device:  # noqa: B
     index = int(name.partition(":")[2] or share.index % max(gpus, 1))
     if index >= gpus:
         raise StartupError(f"device {name!r} is not available: torch sees {gpus} GPUs")
-    torch.cuda.set_device(index)
+    try:
+        torch.cuda.set_device(index)
+    except RuntimeError as error:  # such as too little memory for a context
+        raise StartupError(f"GPU {index} cannot be used: {str(error).splitlines()[0]}") from None
     return torch.device("cuda", index)
 
 

@@ -21,8 +21,8 @@ class _Allocation:
 
 def create(size: int, device: torch.device) -> tuple[torch.Tensor, int]:
     """New bytes on the device, and their descriptor."""
+    whole_size = _round_up(size, device)  # first: it gives this thread a context
     properties = _properties(device)
-    whole_size = _round_up(size, device)
     with ExitStack() as undo:
         handle = _call("cuMemCreate", whole_size, properties, 0)
         address = _map(handle, whole_size, device, _driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE, undo)
