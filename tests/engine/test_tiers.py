@@ -122,7 +122,7 @@ def test_the_disk_keeps_within_its_size_also_when_that_shrinks(on_disk, tmp_path
 
 
 def test_a_full_disk_is_no_error(on_disk, tmp_path, monkeypatch, caplog):
-    def fail(*_):
+    def fail(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(disk.os, "replace", fail)

@@ -102,9 +102,9 @@ def test_without_the_secret_there_is_no_metadata(export, keep, monkeypatch):
 
 def test_a_missing_library_stops_start_up_and_names_the_extra(new_folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
-    with pytest.raises(StartupError, match=r"ekiden\[nixl\]"):
+    with pytest.raises(StartupError, match=r"pip install '\.\[nixl\]'"):
         Exporter(make_arena(1), folder := new_folder(), None, False, backend="NIXL")
-    with pytest.raises(StartupError, match=r"ekiden\[nixl\]"):
+    with pytest.raises(StartupError, match=r"pip install '\.\[nixl\]'"):
         Copier(make_arena(1), False, "NIXL")
     assert not list(folder.iterdir())
 
