@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from ekiden.core.cluster_config import Layout, RouterConfig
+from ekiden.core.cluster_config import FleetOptions, RouterConfig
 from ekiden.core.config import Options
 from ekiden.core.routing.policy import Member, Policy
 from ekiden.tools.bench.outcomes import Goals, Summary
@@ -52,7 +52,7 @@ POLICIES: dict[str, Callable[[], Policy]] = {
 
 
 def run(machine: Machine, workers: int, policy: str, trace: list[Arrival], concurrency: int | None = None) -> Summary:
-    fleet = Fleet(machine, Layout(workers=workers))
+    fleet = Fleet(machine, FleetOptions(workers=workers))
     fleet.dispatcher.router.generation_policy = POLICIES[policy]()
     fleet.serve(trace, concurrency)
     return fleet.summarize(GOALS)

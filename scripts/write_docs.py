@@ -8,9 +8,9 @@ import typer
 
 from ekiden import cli
 from ekiden.cli.flags import SETTINGS, flag_names
-from ekiden.core import foreign_keys
-from ekiden.core.cluster_config import ClusterFrontOptions, Layout, RegistryConfig, Servers
+from ekiden.core.cluster_config import ClusterFrontOptions, FleetOptions, RegistryConfig, Servers
 from ekiden.core.config import Options
+from ekiden.core.foreign import tables
 from ekiden.core.schema import all_settings
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -48,20 +48,20 @@ def flags(command):
 def lacking():
     yield "Feature", "Asked for by", "Instead"
     keys = defaultdict(list)
-    for path, lack in foreign_keys.LACKING.items():
+    for path, lack in tables.LACKING.items():
         keys[lack].append(path)
     yield from ((lack.feature, code(paths), lack.advice) for lack, paths in keys.items())
-    for path, (lack, values) in foreign_keys.LACKING_VALUES.items():
+    for path, (lack, values) in tables.LACKING_VALUES.items():
         yield lack.feature.format(", ".join(values)), f"`{path}`", lack.advice
 
 
 def not_needed():
     yield "Under", "Keys"
     keys = defaultdict(list)
-    for path in foreign_keys.NOT_NEEDED:
+    for path in tables.NOT_NEEDED:
         section, _, key = path.rpartition(".")
         keys[f"`{section}`" if section else "The top level"].append(key)
-    keys["A cluster's file"] = foreign_keys.NOT_NEEDED_BY_FRONT
+    keys["A cluster's file"] = tables.NOT_NEEDED_BY_FRONT
     yield from ((section, code(names)) for section, names in keys.items())
 
 
@@ -81,12 +81,12 @@ TABLES = {
     "disaggregated": lambda: flags("disaggregated"),
     "chat": lambda: (row for row in flags("chat") if row[0] == "Flag" or row not in flags("serve")),
     "worker options": lambda: options(all_settings(Options)),
-    "front options": lambda: options(all_settings(Layout)),
+    "front options": lambda: options(all_settings(FleetOptions)),
     "cluster file": lambda: options(cluster_file()),
     "lacking": lacking,
     "not needed": not_needed,
-    "renamed": lambda: pairs("Also written", foreign_keys.RENAMED),
-    "vllm": lambda: pairs("vLLM", foreign_keys.VLLM_NAMES),
+    "renamed": lambda: pairs("Also written", tables.RENAMED),
+    "vllm": lambda: pairs("vLLM", tables.VLLM_NAMES),
 }
 
 

@@ -6,10 +6,10 @@ import yaml
 
 import ekiden
 from ekiden import StartupError, llmapi
-from ekiden.core import foreign_keys
-from ekiden.core.cluster_config import Layout, split_options
+from ekiden.core.cluster_config import FleetOptions, split_options
 from ekiden.core.config import KvCacheConfig, Options, SpeculativeConfig, parse_options
-from ekiden.core.dialect import translate
+from ekiden.core.foreign import tables
+from ekiden.core.foreign.translate import translate
 from ekiden.core.schema import all_settings
 
 
@@ -93,7 +93,7 @@ def test_what_tunes_other_engines_is_logged_and_what_is_off_is_not(caplog):
     lora_config:
     max_seq_len:
     """
-    assert split_options(yaml.safe_load(text), Layout) == (Layout(), Options())
+    assert split_options(yaml.safe_load(text), FleetOptions) == (FleetOptions(), Options())
     paths = ("cuda_graph_config", "kv_cache_config.event_buffer_max_size", "env_overrides.TRTLLM_ENABLE_PDL")
     assert caplog.messages == [f"option {path!r} is not needed by Ekiden" for path in paths]
 
@@ -105,11 +105,11 @@ def test_of_two_spellings_the_schemas_wins_and_says_so(caplog):
 
 
 def test_no_table_hides_a_key_of_the_schema():
-    paths = [path for shape in (Options, Layout) for path, _ in all_settings(shape) if path != "router"]
+    paths = [path for shape in (Options, FleetOptions) for path, _ in all_settings(shape) if path != "router"]
     for path in paths:
         assert "marker" in str(translate({path: "marker"})), path
-    assert set(foreign_keys.RENAMED.values()) <= {*paths, *foreign_keys.LACKING}
-    assert set(foreign_keys.VLLM_NAMES.values()) <= set(paths)
+    assert set(tables.RENAMED.values()) <= {*paths, *tables.LACKING}
+    assert set(tables.VLLM_NAMES.values()) <= set(paths)
 
 
 def test_tensorrt_llms_classes():

@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 from ekiden.front.members.etcd import Entry
-from ekiden.front.members.protocol import make_sealer
+from ekiden.front.seal import make_sealer
 from tests.fleet.helpers import etcd, needs_etcd, problems, worker_ids
 from tests.front import helpers
 from tests.front.helpers import CLUSTER_KEY, SCRIPTED_EKIDEN, disaggregated, eventually, free_port, frozen

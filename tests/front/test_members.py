@@ -19,8 +19,8 @@ from ekiden.front.members.protocol import (
     REGISTER_PATH,
     Heartbeat,
     Question,
-    make_sealer,
 )
+from ekiden.front.seal import make_sealer
 from tests.front import helpers
 from tests.front.helpers import (
     CLUSTER_KEY,

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from ekiden.cli import app
-from ekiden.core.cluster_config import Layout
+from ekiden.core.cluster_config import FleetOptions
 from ekiden.core.config import parse_options
 from ekiden.core.errors import EkidenError
 from ekiden.tools.bench.outcomes import Goals
@@ -40,7 +40,7 @@ def conversations(count=40, gap_sec=0.05, longest_output=300):
 
 
 def serve(machine, trace, concurrency=None, skips=True, **layout):
-    fleet = Fleet(machine, Layout(**layout), skips)
+    fleet = Fleet(machine, FleetOptions(**layout), skips)
     assert fleet.serve(trace, concurrency)
     return fleet
 
@@ -113,7 +113,7 @@ def test_the_search_finds_the_least(most):
 def test_disaggregation_pays_only_if_streams_must_be_steady():
     trace = [Arrival(index / 8, 4000, 100, ((1 + index, 4000),)) for index in range(40)]
     loose, steady, hopeless = (
-        size_fleet(machine().coarsened(), Layout(), trace, goals, 0.9, 8).report
+        size_fleet(machine().coarsened(), FleetOptions(), trace, goals, 0.9, 8).report
         for goals in (Goals(5000, 500), Goals(5000, 6.5), Goals(1, 1))
     )
     assert loose.size == loose.sizing.together == Size(1) and not loose.sizing.worth_disaggregating

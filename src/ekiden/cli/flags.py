@@ -13,11 +13,18 @@ import msgspec
 import typer
 
 from ekiden.cli.yaml_file import load_yaml, read_yaml
-from ekiden.core.cluster_config import FrontOptions, Layout, RegistryConfig, parse_cluster, parse_role, split_options
+from ekiden.core.cluster_config import (
+    FleetOptions,
+    FrontOptions,
+    RegistryConfig,
+    parse_cluster,
+    parse_role,
+    split_options,
+)
 from ekiden.core.config import Options
-from ekiden.core.dialect import translate
 from ekiden.core.errors import StartupError
-from ekiden.core.foreign_keys import RENAMED, VLLM_NAMES
+from ekiden.core.foreign.tables import RENAMED, VLLM_NAMES
+from ekiden.core.foreign.translate import translate
 from ekiden.core.schema import all_settings, overlay
 
 Command = Callable[..., None]
@@ -53,7 +60,7 @@ ApiKey = Annotated[
 ]
 
 
-SETTINGS = dict((*all_settings(Options), *all_settings(Layout)))
+SETTINGS = dict((*all_settings(Options), *all_settings(FleetOptions)))
 SERVER_KEYS = ("max_pending_requests", "drain_timeout_sec", "allowed_hosts")  # flags of `serve` alone
 _ROUTING_KEYS = ("router", "conditional_disagg_config")  # of no use to a member, which has one worker
 
@@ -117,7 +124,7 @@ def engine_flags(command: Command) -> Command:
             values, arguments["registry"] = _for_member(values, arguments["server_role"])
         sources = (values, flags, dict(map(_assignment, arguments.pop("set") or ())))
         values = functools.reduce(overlay, map(translate, sources))
-        layout, options = msgspec.to_builtins(split_options(values, Layout))
+        layout, options = msgspec.to_builtins(split_options(values, FleetOptions))
         checked = layout | options
         command(**arguments, options={key: value for key, value in checked.items() if key in values})
 

@@ -9,7 +9,7 @@ import typer
 from msgspec import structs
 
 from ekiden.cli.flags import MODEL_HELP, ApiKey, ClusterKey, engine_flags, help_for
-from ekiden.core.cluster_config import Layout, RegistryConfig, parse_role, split_options
+from ekiden.core.cluster_config import FleetOptions, RegistryConfig, parse_role, split_options
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Peering
 
@@ -55,19 +55,26 @@ def serve(
         "max_pending_requests": max_pending_requests,
         "drain_timeout_sec": drain_timeout_sec,
     }
-    layout, checked = split_options(options | {name: flag for name, flag in flags.items() if flag is not None}, Layout)
+    fleet_options, checked = split_options(
+        options | {name: flag for name, flag in flags.items() if flag is not None}, FleetOptions
+    )
     registry = structs.replace(registry, cluster_uri=disagg_cluster_uri or registry.cluster_uri)
-    key = _member_key(layout, host, registry, cluster_key) if server_role else None
+    key = _member_key(fleet_options, host, registry, cluster_key) if server_role else None
     if disagg_cluster_uri and not server_role:
         raise StartupError("--disagg_cluster_uri needs --server_role")
-    if not server_role and "cache_transceiver_config" in options and len(layout.roles()) == 1 and not layout.ray:
+    if (
+        not server_role
+        and "cache_transceiver_config" in options
+        and len(fleet_options.roles()) == 1
+        and not fleet_options.ray
+    ):
         key = _key_without_role(host, cluster_key)
-    roles = [parse_role(server_role)] if server_role else layout.roles()
+    roles = [parse_role(server_role)] if server_role else fleet_options.roles()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         listener = stack.enter_context(listen(host, port))
         address = address_of(listener)
-        fleet = stack.enter_context(Fleet(roles, layout, Peering(host=address.host, key=key) if key else None))
+        fleet = stack.enter_context(Fleet(roles, fleet_options, Peering(host=address.host, key=key) if key else None))
         # From here on the workers are busy importing torch and loading, so the front's start costs no time.
         from ekiden.front.model import load_model
 
@@ -82,12 +89,12 @@ def serve(
         run_server(listener, fleet.open_front(loaded), app_for, api_key)
 
 
-def _member_key(layout: Layout, host: str, registry: RegistryConfig, given: str | None) -> str:
+def _member_key(fleet_options: FleetOptions, host: str, registry: RegistryConfig, given: str | None) -> str:
     from ekiden.front.members.key import choose_key
 
-    if layout.ray:
+    if fleet_options.ray:
         raise StartupError("a server with --server_role runs its worker itself; it cannot be placed by Ray")
-    if len(layout.roles()) > 1:
+    if len(fleet_options.roles()) > 1:
         raise StartupError("a server with --server_role has one worker; start one server for each member")
     return choose_key(given, [host, *(address.host for address in registry.addresses())])
 

@@ -9,7 +9,7 @@ from typer import Option
 
 from ekiden.cli.bench import TPOT_GOAL_MS, TRACE_HELP, TTFT_GOAL_MS, Json, Speed, TpotGoal, TtftGoal, show
 from ekiden.cli.flags import engine_flags
-from ekiden.core.cluster_config import Layout, split_options
+from ekiden.core.cluster_config import FleetOptions, split_options
 from ekiden.core.errors import EkidenError
 
 if TYPE_CHECKING:
@@ -62,12 +62,12 @@ def simulate(
     from ekiden.tools.simulate.sizing import size_fleet
     from ekiden.tools.simulate.text import describe
 
-    layout, goals = split_options(options, Layout)[0], Goals(ttft_goal_ms, tpot_goal_ms)
+    fleet_options, goals = split_options(options, FleetOptions)[0], Goals(ttft_goal_ms, tpot_goal_ms)
     if not 0 < attainment <= 1:
         raise EkidenError(f"--attainment is a share, above 0 and up to 1, not {attainment}")
     if not 0.001 <= transfer_gb_per_s < math.inf:
         raise EkidenError(f"--transfer_gb_per_s must be finite and at least 0.001, not {transfer_gb_per_s}")
-    if size and (layout.prefill or concurrency):
+    if size and (fleet_options.prefill or concurrency):
         raise EkidenError(
             "--size finds the workers for the trace's own times: give no --prefill, --decode or --concurrency"
         )
@@ -77,9 +77,9 @@ def simulate(
     machine = _machine(model, fit, options)._replace(transfer_gb_per_s=transfer_gb_per_s)
     machine = machine.coarsened() if coarse else machine
     if size:
-        result = size_fleet(machine, layout, arrivals, goals, attainment, layout.workers or MOST_WORKERS)
+        result = size_fleet(machine, fleet_options, arrivals, goals, attainment, fleet_options.workers or MOST_WORKERS)
     else:
-        fleet = Fleet(machine, layout)
+        fleet = Fleet(machine, fleet_options)
         fleet.serve(arrivals, concurrency)
         result = result_of(fleet, goals)
     show(result.report, describe(result.report), json)
@@ -99,7 +99,7 @@ def _machine(model: str | None, reports: list[Path] | None, values: dict[str, An
         raise EkidenError("give either MODEL or --fit: the reports name their model")
     if reports:
         return fit(read_reports(reports)).with_options(values)
-    options = split_options(values, Layout)[1]
+    options = split_options(values, FleetOptions)[1]
     if options.device == "cpu":
         raise EkidenError("to simulate a CPU, measure it with `ekiden bench --json` and give the output to --fit")
     return h100(options, model, read_spec(model)) if model else h100(options)

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct, structs
 
 from ekiden.core.config import Options, parse_options
-from ekiden.core.dialect import translate
 from ekiden.core.errors import StartupError
-from ekiden.core.foreign_keys import NOT_NEEDED_BY_FRONT
+from ekiden.core.foreign.tables import NOT_NEEDED_BY_FRONT
+from ekiden.core.foreign.translate import translate
 from ekiden.core.messages import Role
 from ekiden.core.schema import about, overlay, parse, refuse_unknown
 
@@ -77,7 +77,7 @@ class FrontOptions(Struct, frozen=True, kw_only=True):
         return Routing(context, generation, self.conditional_disagg_config.max_local_prefill_length)
 
 
-class Layout(FrontOptions, frozen=True, kw_only=True):
+class FleetOptions(FrontOptions, frozen=True, kw_only=True):
     """Of a front that launches its own workers."""
 
     workers: Annotated[Workers | None, about("Start so many workers that each prefill and decode. Unset, one.")] = None

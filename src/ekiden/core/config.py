@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from ekiden.core.dialect import translate
+from ekiden.core.foreign.translate import translate
 from ekiden.core.schema import about, parse
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]

@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Self
 
-from ekiden.core.cluster_config import Layout
+from ekiden.core.cluster_config import FleetOptions
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Loading, Peering, Role
 from ekiden.front.front import Front
@@ -28,7 +28,7 @@ STABLE_SEC = 60.0  # a worker that lived this long is restarted without delay
 class Fleet:
     """Started before the model is known, so that the workers' imports run while the front finds the files."""
 
-    def __init__(self, roles: list[Role], options: Layout, peering: Peering | None = None) -> None:
+    def __init__(self, roles: list[Role], options: FleetOptions, peering: Peering | None = None) -> None:
         self._roles, self._options = roles, options
         self._site = open_site(roles, options, peering)
         self._processes: list[Placed] = []

@@ -11,7 +11,7 @@ from typing import Any, Self, overload
 
 from msgspec import structs
 
-from ekiden.core.cluster_config import Layout, split_options
+from ekiden.core.cluster_config import FleetOptions, split_options
 from ekiden.core.errors import RequestError
 from ekiden.core.messages import DEFAULT_PRIORITY
 from ekiden.front.background import BackgroundFront
@@ -42,9 +42,9 @@ class LLM:
     """A model running in one or more worker processes. `options` are the keys of a worker's YAML file."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        layout, checked = split_options(options, Layout)
+        fleet_options, checked = split_options(options, FleetOptions)
         with ExitStack() as on_failure:
-            fleet = on_failure.enter_context(Fleet(layout.roles(), layout))
+            fleet = on_failure.enter_context(Fleet(fleet_options.roles(), fleet_options))
             self._model = load_model(os.fspath(model), checked, fleet.load)
             self._background = BackgroundFront(self._model, fleet)
             on_failure.callback(self._background.close)

@@ -3,15 +3,14 @@
 import logging
 from collections.abc import Iterator
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 import msgspec
 import zmq
 
-from ekiden.core.handoff.messages import OwnerMessage, StartRead, TellOwner
+from ekiden.core.handoff.messages import OwnerMessage, TellOwner
 from ekiden.core.messages import Peer, PeerLost
 from ekiden.curve import guard_client
-from ekiden.worker.ranks.orders import Forget, Read
+from ekiden.worker.ranks.orders import Forget
 from ekiden.worker.ranks.reading import Readers
 
 logger = logging.getLogger(__name__)
@@ -44,13 +43,6 @@ class Peers:
         except zmq.ZMQError as error:
             logger.warning("cannot reach worker %r at %r: %s", action.owner.id, action.owner.address, error)
             self._unreachable.append(action.owner.id)
-
-    def start_read(self, action: StartRead) -> None:
-        address = action.owner.address
-        host = urlsplit(address).hostname if address.startswith("tcp://") else None
-        self.readers.order(
-            Read(action.ticket, action.owner.id, host or "127.0.0.1", action.source, action.pairs, action.groups)
-        )
 
     def receive(self, ready: dict[object, int]) -> Iterator[OwnerMessage | PeerLost]:
         for peer_id, line in list(self._lines.items()):

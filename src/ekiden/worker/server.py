@@ -18,7 +18,6 @@ from ekiden.flight.format import Kind
 from ekiden.worker.grammars.compiler import Compiler
 from ekiden.worker.grammars.gate import Gate
 from ekiden.worker.peers import Peers
-from ekiden.worker.ranks.orders import Abort
 from ekiden.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -152,10 +151,8 @@ class Server:
                         raise WorkerError(reason)
                     case handoff.TellOwner() as told, Peers() as peers:
                         peers.tell(told)
-                    case handoff.StartRead() as read, Peers() as peers:
-                        peers.start_read(read)
-                    case handoff.AbortRead(ticket), Peers() as peers:
-                        peers.readers.order(Abort(ticket))
+                    case handoff.StartRead() | handoff.AbortRead() as order, Peers() as peers:
+                        peers.readers.order(order)
 
     def _send(self, client: bytes, message: Reply | handoff.OwnerMessage) -> None:
         try:

@@ -77,7 +77,7 @@ class TellReader(NamedTuple):
     message: OwnerMessage
 
 
-class StartRead(NamedTuple):
+class StartRead(Struct, tag=True):
     """Each rank reports the end of the read exactly once, when no byte of it can land any more."""
 
     ticket: Ticket
@@ -87,7 +87,7 @@ class StartRead(NamedTuple):
     groups: list[int]  # of each pair
 
 
-class AbortRead(NamedTuple):
+class AbortRead(Struct, tag=True):
     ticket: Ticket
 
 

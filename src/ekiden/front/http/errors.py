@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 
 from ekiden.core.errors import RequestError, WorkerError
-from ekiden.front.members.key import ForgedError
+from ekiden.front.seal import ForgedError
 
 logger = logging.getLogger(__name__)
 

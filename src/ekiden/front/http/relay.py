@@ -18,8 +18,8 @@ from ekiden.front.choice import Choice
 from ekiden.front.front import Front
 from ekiden.front.http.bodies import DisaggregatedParams
 from ekiden.front.http.replies import Json, Reply
-from ekiden.front.members.key import ForgedError, Sealer
 from ekiden.front.params import SamplingParams
+from ekiden.front.seal import ForgedError, Sealer
 
 PARAM = "disaggregated_params"
 

@@ -11,9 +11,9 @@ from msgspec import Struct
 from ekiden.core.cluster_config import Address, RegistryConfig
 from ekiden.front.front import Front
 from ekiden.front.http.delivery import json_response
-from ekiden.front.members.key import ForgedError, Sealer
 from ekiden.front.members.protocol import INVITE_PATH, REGISTER_PATH, Heartbeat, Invitation, MemberError, post
 from ekiden.front.network import host_toward
+from ekiden.front.seal import ForgedError, Sealer
 
 
 class _Ticket(Struct):

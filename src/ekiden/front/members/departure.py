@@ -15,8 +15,8 @@ from aiohttp import web
 from ekiden.core.cluster_config import Address
 from ekiden.front.front import Front
 from ekiden.front.http.admission import ADMISSION
-from ekiden.front.members.key import ForgedError, Sealer
 from ekiden.front.members.protocol import WATCH_PATH, Farewell, Question
+from ekiden.front.seal import ForgedError, Sealer
 
 logger = logging.getLogger(__name__)
 

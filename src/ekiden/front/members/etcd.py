@@ -20,9 +20,9 @@ from msgspec import Struct
 
 from ekiden.core.cluster_config import Address, RegistryConfig
 from ekiden.front.front import Front
-from ekiden.front.members.key import ForgedError, Sealer
 from ekiden.front.members.protocol import MemberError
 from ekiden.front.network import host_toward, is_loopback
+from ekiden.front.seal import ForgedError, Sealer
 
 S = TypeVar("S", bound=Struct)
 

@@ -15,9 +15,10 @@ from ekiden.front.http.admission import ADMISSION
 from ekiden.front.http.relay import Relay
 from ekiden.front.http.routes import make_app
 from ekiden.front.members.departure import announce_departure
-from ekiden.front.members.protocol import DESCRIBE_PATH, WATCH_PATH, Description, MemberError, Question, make_sealer
+from ekiden.front.members.protocol import DESCRIBE_PATH, WATCH_PATH, Description, MemberError, Question
 from ekiden.front.members.registry import make_registry
 from ekiden.front.network import is_wildcard
+from ekiden.front.seal import make_sealer
 
 RETRY_SEC = 1.0
 

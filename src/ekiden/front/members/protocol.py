@@ -12,8 +12,6 @@ from ekiden.core.config import Options
 from ekiden.core.errors import EkidenError
 from ekiden.core.messages import Role
 from ekiden.core.spec import ModelSpec
-from ekiden.curve import derive_secret
-from ekiden.front.members.key import Sealer
 
 DESCRIBE_PATH = "/cluster/describe"
 INVITE_PATH = "/cluster/invite"
@@ -54,10 +52,6 @@ class Heartbeat(Struct):
 
 class MemberError(EkidenError):
     """The other side cannot be reached, or does not suit."""
-
-
-def make_sealer(cluster_key: str) -> Sealer:
-    return Sealer(derive_secret(cluster_key, "http"))
 
 
 async def post(server: str, path: str, body: bytes, timeout_sec: float, if_missing: str) -> bytes:

@@ -9,7 +9,7 @@ from ekiden.core.cluster_config import Address, RegistryConfig
 from ekiden.front.front import Front
 from ekiden.front.members.builtin import BuiltinRegistry
 from ekiden.front.members.etcd import EtcdRegistry
-from ekiden.front.members.key import Sealer
+from ekiden.front.seal import Sealer
 
 
 class Registry(Protocol):

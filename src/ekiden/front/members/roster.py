@@ -20,9 +20,10 @@ from ekiden.front.http.access import Access
 from ekiden.front.http.routes import make_app
 from ekiden.front.link import Link
 from ekiden.front.members.departure import await_departure
-from ekiden.front.members.protocol import DESCRIBE_PATH, Description, MemberError, Question, make_sealer, post
+from ekiden.front.members.protocol import DESCRIBE_PATH, Description, MemberError, Question, post
 from ekiden.front.members.registry import make_registry
 from ekiden.front.model import Model, load_model
+from ekiden.front.seal import make_sealer
 from ekiden.front.status import has_minimal_instances
 
 logger = logging.getLogger(__name__)

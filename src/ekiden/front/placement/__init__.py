@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Protocol
 
-from ekiden.core.cluster_config import Layout
+from ekiden.core.cluster_config import FleetOptions
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Launch, Loading, Peering, Role
 from ekiden.front.model import Found
@@ -36,11 +36,11 @@ class Site(Protocol):
     def close(self) -> None: ...
 
 
-def open_site(roles: list[Role], layout: Layout, peering: Peering | None) -> Site:
-    if layout.ray is None:
+def open_site(roles: list[Role], options: FleetOptions, peering: Peering | None) -> Site:
+    if options.ray is None:
         return LocalSite(roles, peering)
     if not find_spec("ray"):
         raise StartupError("placement by Ray needs the extra 'ray': pip install '.[ray]' in Ekiden's folder")
     from ekiden.front.placement.on_ray import RaySite
 
-    return RaySite(roles, layout.ray, layout.rejoin_timeout_sec)
+    return RaySite(roles, options.ray, options.rejoin_timeout_sec)

@@ -12,7 +12,7 @@ import psutil
 import uvloop
 from msgspec import Struct, structs
 
-from ekiden.core.cluster_config import Layout, split_options
+from ekiden.core.cluster_config import FleetOptions, split_options
 from ekiden.core.config import Options
 from ekiden.core.errors import EkidenError
 from ekiden.core.spec import ModelSpec, apply_options, parse_spec
@@ -72,7 +72,7 @@ def bench_model(
         timings = [uvloop.run(measure(send, workload, llm.spec.vocab_size, seed)) for workload, seed in runs]
     if not ceilings and len(workers) == 1:
         ceilings = workers[0].measure_ceilings()  # only now is the device's memory free
-    setup = _setup(_ServerInfo(llm.spec, split_options(options, Layout)[1]), workers)
+    setup = _setup(_ServerInfo(llm.spec, split_options(options, FleetOptions)[1]), workers)
     roofline = Roofline(setup.spec, setup.spec.dtype, ceilings) if ceilings else None
     return workers[0], [summarize(*run, timed, roofline, setup) for run, timed in zip(runs, timings, strict=True)]
 

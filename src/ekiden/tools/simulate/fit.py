@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from ekiden.core.cluster_config import Layout
+from ekiden.core.cluster_config import FleetOptions
 from ekiden.core.errors import EkidenError
 from ekiden.core.speculation import draft_length
 from ekiden.tools.bench.report import Report, Setup
@@ -109,7 +109,7 @@ class _Run:
             steps.append(work)
             return 1.0  # so a time is the number of steps before it
 
-        fleet = Fleet(machine, Layout(), skips=False)
+        fleet = Fleet(machine, FleetOptions(), skips=False)
         fleet.step_seconds = count_step
         fleet.serve(list(as_trace(workload)), workload.concurrency)
         # One `Work` of arrays.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ekiden.core.cluster_config import Layout
+from ekiden.core.cluster_config import FleetOptions
 from ekiden.core.errors import EkidenError
 from ekiden.core.messages import Sampling, Submit, Update
 from ekiden.core.routing.dispatcher import Dispatcher, Request
@@ -19,11 +19,11 @@ from ekiden.tools.simulate.node import FRONT, Node
 class Fleet:
     """It serves one trace. The front and the messages take no time."""
 
-    def __init__(self, machine: Machine, layout: Layout, skips: bool = True) -> None:
-        self.machine, self.layout, self.skips, self.clock = machine, layout, skips, Clock()
+    def __init__(self, machine: Machine, options: FleetOptions, skips: bool = True) -> None:
+        self.machine, self.options, self.skips, self.clock = machine, options, skips, Clock()
         self.step_seconds: Callable[[Work], float] = machine.rates.seconds
-        self.dispatcher: Dispatcher[Request] = Dispatcher(layout.routing(), patience_sec=0)
-        self.nodes = {str(id): Node(self, str(id), role, machine) for id, role in enumerate(layout.roles())}
+        self.dispatcher: Dispatcher[Request] = Dispatcher(options.routing(), patience_sec=0)
+        self.nodes = {str(id): Node(self, str(id), role, machine) for id, role in enumerate(options.roles())}
         for node in self.nodes.values():
             self.dispatcher.join(node.info, node.id, 0.0)
         self.outcomes: list[Outcome] = []  # in the order of their ends

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import structs
 
-from ekiden.core.cluster_config import Layout, split_options
+from ekiden.core.cluster_config import FleetOptions, split_options
 from ekiden.core.config import Options, SpeculativeConfig
 from ekiden.core.errors import EkidenError
 from ekiden.core.intake import Limits
@@ -65,7 +65,7 @@ class Machine(NamedTuple):
 
     def with_options(self, values: Mapping[str, Any]) -> "Machine":
         """For a measured machine, which keeps its rates and the bytes of its pool."""
-        options = split_options(overlay(msgspec.to_builtins(self.options), values), Layout)[1]
+        options = split_options(overlay(msgspec.to_builtins(self.options), values), FleetOptions)[1]
         _check_ranks(options, self.options.tensor_parallel_size)
         return self._replace(
             spec=apply_options(self.spec, options).held_on("cpu" if self.on_cpu else "cuda"), options=options

@@ -59,7 +59,7 @@ class Result(NamedTuple):
 
 
 def result_of(fleet: Fleet, goals: Goals) -> Result:
-    summary, layout, workers = fleet.summarize(goals), fleet.layout, []
+    summary, options, workers = fleet.summarize(goals), fleet.options, []
     for node in fleet.nodes.values():
         stats = node.engine.stats()
         counts = stats.computed_tokens, stats.reused_tokens, stats.fetched_tokens, stats.preemptions
@@ -68,7 +68,7 @@ def result_of(fleet: Fleet, goals: Goals) -> Result:
         **structs.asdict(summary),
         machine=fleet.machine.description,
         pool_tokens=fleet.machine.pool_tokens,
-        size=Size(None, layout.prefill, layout.decode) if layout.prefill else Size(len(workers)),
+        size=Size(None, options.prefill, options.decode) if options.prefill else Size(len(workers)),
         workers=workers,
     )
     return Result(report, fleet.outcomes)

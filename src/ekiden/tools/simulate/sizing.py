@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import structs
 
-from ekiden.core.cluster_config import Layout
+from ekiden.core.cluster_config import FleetOptions
 from ekiden.tools.bench.outcomes import Goals
 from ekiden.tools.bench.trace import Arrival
 from ekiden.tools.simulate.fleet import Fleet
@@ -23,13 +23,13 @@ Passes = Callable[[Size], bool]
 
 
 def size_fleet(
-    machine: Machine, layout: Layout, trace: Sequence[Arrival], goals: Goals, attainment: float, most: int
+    machine: Machine, options: FleetOptions, trace: Sequence[Arrival], goals: Goals, attainment: float, most: int
 ) -> Result:
-    """The result is of the smallest fleet, or of `most` workers if none is enough. `layout` gives the routing."""
+    """The result is of the smallest fleet, or of `most` workers if none is enough. `options` give the routing."""
     results: dict[Size, Result | None] = {}
 
     def run(size: Size, needed: float) -> Result | None:
-        fleet = Fleet(machine, structs.replace(layout, **structs.asdict(size)))
+        fleet = Fleet(machine, structs.replace(options, **structs.asdict(size)))
         return result_of(fleet, goals) if fleet.serve(trace, unless=(goals, needed)) else None
 
     def passes(size: Size) -> bool:

@@ -7,9 +7,9 @@ from threading import Lock
 
 import msgspec
 
+from ekiden.worker.bell import Bell
 from ekiden.worker.memory import nixl_agent
 from ekiden.worker.memory.arena import SharedArena
-from ekiden.worker.memory.bell import Bell
 from ekiden.worker.memory.lane import Lane, Read
 from ekiden.worker.memory.links import Link, MappedLink, NixlLink, TcpLink
 from ekiden.worker.memory.movers import compile_copies

@@ -8,9 +8,9 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from threading import Lock, Thread
 
+from ekiden.worker.bell import Bell, wait_readable
 from ekiden.worker.memory import wire
 from ekiden.worker.memory.arena import SharedArena
-from ekiden.worker.memory.bell import Bell, wait_readable
 from ekiden.worker.memory.links import Link, MappedLink, NixlLink, TcpLink
 from ekiden.worker.memory.movers import open_mover
 from ekiden.worker.memory.spans import Spans

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from contextlib import ExitStack, suppress
 
+from ekiden.worker.bell import wait_readable
 from ekiden.worker.memory import wire
-from ekiden.worker.memory.bell import wait_readable
 from ekiden.worker.memory.movers import Mover
 from ekiden.worker.memory.nixl_agent import Agent
 from ekiden.worker.memory.spans import Spans, batches, encode

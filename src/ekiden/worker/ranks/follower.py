@@ -9,7 +9,7 @@ import numpy as np
 
 from ekiden.flight.format import Kind
 from ekiden.flight.worker_recorder import WorkerRecorder
-from ekiden.worker.memory.bell import wait_readable
+from ekiden.worker.bell import wait_readable
 from ekiden.worker.ranks.orders import Line, Logits, ReadEnded, Step
 from ekiden.worker.ranks.rank import Rank
 from ekiden.worker.ranks.reading import RankReader

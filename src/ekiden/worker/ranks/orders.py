@@ -6,7 +6,7 @@ from threading import Lock
 import msgspec
 from msgspec import Struct
 
-from ekiden.core.handoff.messages import Ticket
+from ekiden.core.handoff.messages import AbortRead, StartRead, Ticket
 from ekiden.core.plan import Plan
 
 
@@ -18,22 +18,9 @@ class Logits(Struct, tag=True):
     rows: list[int]
 
 
-class Read(Struct, tag=True):
-    """Copy this rank's part of an offer."""
-
-    ticket: Ticket
-    owner_id: str
-    host: str
-    source: bytes
-    pairs: list[tuple[int, int]]
-    groups: list[int]
-
-
-class Abort(Struct, tag=True):
-    ticket: Ticket
-
-
 class Forget(Struct, tag=True):
+    """Fail the reads from this owner, and drop the link to it."""
+
     owner_id: str
 
 
@@ -42,7 +29,8 @@ class ReadEnded(Struct, tag=True):
     succeeded: bool
 
 
-Message = Step | Logits | Read | Abort | Forget | ReadEnded
+ReadOrder = StartRead | AbortRead | Forget
+Message = Step | Logits | ReadOrder | ReadEnded
 
 
 class Line:

@@ -5,18 +5,19 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import cast
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
 
 from ekiden.core.errors import StartupError
-from ekiden.core.handoff.messages import Ticket
+from ekiden.core.handoff.messages import AbortRead, StartRead, Ticket
 from ekiden.core.ranks.ranges import Range, page_ranges
 from ekiden.core.ranks.split import Split, shard_of
 from ekiden.core.spec import ModelSpec
-from ekiden.worker.memory.bell import wait_readable
+from ekiden.worker.bell import wait_readable
 from ekiden.worker.memory.copier import Copier
-from ekiden.worker.ranks.orders import Abort, Forget, Line, Read, ReadEnded
+from ekiden.worker.ranks.orders import Forget, Line, ReadEnded, ReadOrder
 
 logger = logging.getLogger(__name__)
 
@@ -39,24 +40,25 @@ class RankReader:
         self._failed: set[Ticket] = set()
         self._ranges = lru_cache(maxsize=1024)(self._find_ranges)
 
-    def obey(self, order: Read | Abort | Forget) -> list[ReadEnded]:
+    def obey(self, order: ReadOrder) -> list[ReadEnded]:
         """Returns the read if it has ended already."""
         match order:
-            case Abort(ticket):
+            case AbortRead(ticket):
                 self.copier.abort(ticket)
             case Forget(owner_id):
                 self.copier.forget(owner_id)
-            case Read(ticket, owner_id, host):
+            case StartRead(ticket, owner):
                 try:
                     copies = list(self._plan(order))
-                except (msgspec.DecodeError, StartupError, LookupError, ArithmeticError) as error:
-                    logger.warning("cannot read KV pages from worker %s: %s", owner_id, str(error))
+                    host = urlsplit(owner.address).hostname if owner.address.startswith("tcp://") else None
+                except (msgspec.DecodeError, StartupError, LookupError, ArithmeticError, ValueError) as error:
+                    logger.warning("cannot read KV pages from worker %s: %s", owner.id, str(error))
                     return [ReadEnded(ticket, False)]
                 if not copies:
                     return [ReadEnded(ticket, True)]  # a stage may have no layer of these groups
                 self._copies[ticket] = len(copies)
                 for source, pairs, ranges in copies:
-                    self.copier.read(ticket, owner_id, host, source, pairs, ranges)
+                    self.copier.read(ticket, owner.id, host or "127.0.0.1", source, pairs, ranges)
         return []
 
     def finished(self) -> Iterator[ReadEnded]:
@@ -69,7 +71,7 @@ class RankReader:
                 yield ReadEnded(ticket, ticket not in self._failed)
                 self._failed.discard(ticket)
 
-    def _plan(self, read: Read) -> Iterator[tuple[bytes, list[tuple[int, int]], list[Range] | None]]:
+    def _plan(self, read: StartRead) -> Iterator[tuple[bytes, list[tuple[int, int]], list[Range] | None]]:
         owner = msgspec.msgpack.decode(read.source, type=PoolSource)
         if owner.split.ranks == self._split.ranks == 1:
             yield owner.sources[0], read.pairs, None  # whole, with whatever a drafter keeps there
@@ -94,7 +96,7 @@ class Readers:
     def descriptors(self) -> list[int]:
         return [self._own.copier.fileno(), *(line.fileno() for line in self._lines)]
 
-    def order(self, order: Read | Abort | Forget) -> None:
+    def order(self, order: ReadOrder) -> None:
         split = self._split
         # A pool mints the fetch numbers that leave its own number over.
         ranks = range(split.ranks) if isinstance(order, Forget) else split.ranks_of(order.ticket[0][1] % split.pools)

@@ -16,7 +16,7 @@ from torch import Tensor
 from ekiden.core.errors import StartupError
 from ekiden.core.handoff.messages import Id
 from ekiden.core.tiers import Entry
-from ekiden.worker.memory.bell import Bell
+from ekiden.worker.bell import Bell
 from ekiden.worker.tiers.disk import Disk
 from ekiden.worker.tiers.host import HostPages, Slots
 

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from ekiden.core.errors import StartupError
-from ekiden.core.foreign_keys import LACKING, LACKING_VALUES, NOT_NEEDED, RENAMED, SYNONYMS, VLLM_NAMES, Lack
+from ekiden.core.foreign.tables import LACKING, LACKING_VALUES, NOT_NEEDED, RENAMED, SYNONYMS, VLLM_NAMES, Lack
 from ekiden.core.schema import fold, overlay
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""Options as they are written for TensorRT-LLM or vLLM."""
