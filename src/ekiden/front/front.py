@@ -11,6 +11,7 @@ from collections.abc import Coroutine, Iterable
 from typing import Any, Self
 
 import zmq
+from msgspec import structs
 
 from ekiden.core.cluster_config import FrontOptions, MinimalInstances, Routing
 from ekiden.core.errors import WorkerError
@@ -155,20 +156,24 @@ class Front:
         for link in list(self._links):
             link.close()
 
-    def _take_in(self, link: Link, replies: Iterable[Reply]) -> None:
+    def _take_in(self, link: Link, replies: list[Reply]) -> None:
         now_sec = time.monotonic()
         for reply in replies:
             if isinstance(reply, Update):
                 self.dispatcher.on_update(link.worker_id, reply, now_sec)
             elif self._joined.setdefault(reply.id, link) is link:
-                if not link.worker_id:
-                    self._recorder.note(Kind.JOINED, reply.id, reply.pid % 2**32)
-                link.worker_id = reply.id
-                self.dispatcher.join(reply, link.address, now_sec)
-                self._note_limits()
+                self._join(link, structs.replace(reply, role=link.role or reply.role), now_sec)
             else:  # one worker under two names
                 link.close()
+                break
         self._settle()
+
+    def _join(self, link: Link, info: WorkerInfo, now_sec: float) -> None:
+        if not link.worker_id:
+            self._recorder.note(Kind.JOINED, info.id, info.pid % 2**32)
+        link.worker_id = info.id
+        self.dispatcher.join(info, link.address, now_sec)
+        self._note_limits()
 
     def _drop(self, link: Link) -> None:
         self._links.remove(link)

@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from typing import cast
 
 import msgspec
 import zmq
 
 from ekiden import curve
-from ekiden.core.messages import Command, Reply, Role, WorkerInfo
+from ekiden.core.messages import Command, Reply, Role
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ _MAX_UPDATES_AT_ONCE = 64
 # Of inactive_timeout_sec. Links that fall silent together close within one heartbeat of each other.
 HEARTBEAT_SHARE = 0.2
 
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)  # plain numbers, as the enums' operators run in Python
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
@@ -31,7 +33,7 @@ class Link:
         address: str,
         cluster_key: str | None,
         inactive_timeout_sec: float,
-        on_replies: Callable[["Link", Iterator[Reply]], None],
+        on_replies: Callable[["Link", list[Reply]], None],
         on_close: Callable[["Link"], None],
     ) -> None:
         self.address = address
@@ -86,22 +88,19 @@ class Link:
             self.close()
 
     def _receive(self) -> None:
-        self._on_replies(self, self._read())
-        if self.worker_id:
-            self._answered.set()
-
-    def _read(self) -> Iterator[Reply]:
-        for _ in range(_MAX_UPDATES_AT_ONCE):
-            if self.closed.is_set():
-                return
+        replies: list[Reply] = []
+        # Asking is cheaper than the exception that a read of nothing raises.
+        while not self.closed.is_set() and cast(int, self._socket.get(_EVENTS)) & _READABLE:
+            if len(replies) == _MAX_UPDATES_AT_ONCE:
+                self._loop.call_soon(self._receive)
+                break
             try:
-                reply = _decode_reply(self._socket.recv(zmq.NOBLOCK))
-                if self.role and isinstance(reply, WorkerInfo):
-                    reply = msgspec.structs.replace(reply, role=self.role)
-                yield reply
-            except zmq.Again:
-                return
+                replies.append(_decode_reply(self._socket.recv()))
             except msgspec.DecodeError as error:
                 logger.error("cannot read the worker at %s; is it another version? %r", self.address, str(error))
                 self.close()  # it may have held tokens, so the worker's requests cannot go on here
-        self._loop.call_soon(self._receive)
+                return
+        if replies:
+            self._on_replies(self, replies)
+            if self.worker_id:
+                self._answered.set()

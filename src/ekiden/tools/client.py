@@ -19,8 +19,8 @@ TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
 
 
 class StatusError(EkidenError):
-    def __init__(self, message: str, status: int, retry_after: str) -> None:
-        super().__init__(message)
+    def __init__(self, url: str, status: int, body: bytes, retry_after: str = "") -> None:
+        super().__init__(f"{url} answered {status}: {body.decode(errors='replace')[:500]}")
         self.status = status
         self.retry_after_sec = int(retry_after) if retry_after.isdecimal() else None
 
@@ -73,9 +73,8 @@ class Client:
         try:
             async with self._session.request(method, self.url + path, data=encoded) as response:
                 if response.status != 200:
-                    reason = (await response.text(errors="replace"))[:500]
-                    message = f"{self.url}{path} answered {response.status}: {reason}"
-                    raise StatusError(message, response.status, response.headers.get("Retry-After", ""))
+                    retry_after = response.headers.get("Retry-After", "")
+                    raise StatusError(self.url + path, response.status, await response.read(), retry_after)
                 pieces = []
                 async for data in response.content.iter_any():
                     pieces.append((time.perf_counter(), data))

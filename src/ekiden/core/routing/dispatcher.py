@@ -63,7 +63,9 @@ class Dispatcher(Generic[R]):
     @property
     def next_deadline_sec(self) -> float | None:
         """When `expire` next has something to do."""
-        return min((next(iter(times.values())) for times in (self._deadlines, self._paused) if times), default=None)
+        if not (self._deadlines or self._paused):
+            return None
+        return min(next(iter(times.values())) for times in (self._deadlines, self._paused) if times)
 
     def take_commands(self) -> dict[str, list[Command]]:
         """By the id of a live worker."""
@@ -144,9 +146,9 @@ class Dispatcher(Generic[R]):
         for started in update.started:
             if request := find(started.id):
                 _start(request, started, now_sec)
-        for index in sorted(update.scores):
+        for index, score in update.scores.items():  # in the order of the tokens
             if request := find(update.ids[index]):
-                request.scores.append(update.scores[index])
+                request.scores.append(score)
         for id, token in zip(update.ids, update.tokens, strict=True):
             if request := find(id):
                 request.tokens.append(token)

@@ -7,21 +7,19 @@ from functools import partial
 from typing import Any
 
 import msgspec
-from aiohttp import web
+from aiohttp import hdrs, web
 
 from ekiden.core.errors import EkidenError, WorkerError
 from ekiden.front.choice import Choice
 from ekiden.front.front import Front
 from ekiden.front.http.errors import describe_error
-from ekiden.front.http.replies import Reply
+from ekiden.front.http.replies import Reply, event
 
 _EVENT_STREAM = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
 _DONE = b"data: [DONE]\n\n"
 _KEEP_ALIVE = b": keep-alive\n\n"
 KEEP_ALIVE_SEC = 5.0  # a silent stream gets a comment within twice this, so that no proxy takes it for dead
 _INLINE_POSITIONS = 1024  # formatting more logprobs than this on the event loop would stall other streams
-
-_encode = msgspec.json.Encoder().encode
 
 
 class Watch:
@@ -34,17 +32,17 @@ class Watch:
         self._error: EkidenError | None = None
         self._woken: asyncio.Future[None] | None = None
         for index, choice in enumerate(choices):
-            choice.listener = partial(self._on_change, index)
+            choice.listener = partial(self.note, index)
 
-    async def changed(self) -> dict[int, None]:
-        """The indices, as the keys of a dict. It is empty after a `wake`."""
+    async def changed(self) -> list[int]:
+        """Their indices; none after a `wake`."""
         if not self._changed:
             self._woken = self._loop.create_future()
             await self._woken
         if self._error:
             raise self._error
         changed, self._changed = self._changed, {}
-        return changed
+        return list(changed)
 
     async def finished(self) -> None:
         await self.changed()
@@ -55,7 +53,7 @@ class Watch:
         if self._woken and not self._woken.done():
             self._woken.set_result(None)
 
-    def _on_change(self, index: int, choice: Choice) -> None:
+    def note(self, index: int, choice: Choice) -> None:
         self._changed[index] = None
         if choice.finish_reason:
             self.running -= 1
@@ -95,7 +93,7 @@ def running(front: Front, choices: list[Choice]) -> Iterator[Watch]:
 
 
 def json_response(body: Any, status: int = 200) -> web.Response:
-    return web.Response(body=_encode(body), status=status, content_type="application/json")
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
 
 
 async def deliver(request: web.Request, front: Front, reply: Reply) -> web.StreamResponse:
@@ -111,21 +109,28 @@ async def _stream(request: web.Request, watch: Watch, reply: Reply) -> web.Strea
     response = web.StreamResponse(headers=_EVENT_STREAM)
     with suppress(ConnectionError), closing(_Pulse(watch)) as pulse:
         # A worker may yet refuse a grammar, and the status cannot change once it is sent.
-        changed = await watch.changed() if reply.choices[0].draft else None
+        changed = await watch.changed() if reply.choices[0].draft else []
         await response.prepare(request)
+        # Several choices do better to share a write.
+        if len(reply.choices) == 1 and request.transport and hdrs.TRANSFER_ENCODING in response.headers:
+            reply.choices[0].listener = partial(_write_at_once, request.transport, reply, watch, pulse)
         try:
-            while True:
-                chunks = [reply.chunk(index) for index in (await watch.changed() if changed is None else changed)]
-                changed, pulse.silent = None, not chunks
-                if not watch.running:
-                    reply.end_stream(chunks)
-                    break
-                await response.write(_events(chunks) or _KEEP_ALIVE)
+            changed = changed or await watch.changed()
+            while watch.running:
+                pulse.silent = not changed
+                await response.write(reply.events(changed) or _KEEP_ALIVE)
+                changed = await watch.changed()
+            last = reply.last_events(changed)
         except EkidenError as error:
-            chunks = [describe_error(error)[1]]
-        await response.write_eof(_events(chunks) + _DONE)
+            last = event(describe_error(error)[1])
+        await response.write_eof(last + _DONE)
     return response
 
 
-def _events(chunks: list[dict[str, Any]]) -> bytes:
-    return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
+def _write_at_once(transport: asyncio.Transport, reply: Reply, watch: Watch, pulse: _Pulse, choice: Choice) -> None:
+    """Waking the handler would double a token's cost, so it is left only the end, and a client that falls behind."""
+    if choice.finish_reason or transport.is_closing() or transport.get_write_buffer_size():
+        watch.note(0, choice)
+    else:
+        pulse.silent, data = False, reply.event(0)
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data))

@@ -5,7 +5,10 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar
+
+import msgspec
 
 from ekiden.front.chat.calls import CallDelta
 from ekiden.front.choice import Choice, Delta, slowest_timings
@@ -15,6 +18,13 @@ from ekiden.front.params import SamplingParams
 from ekiden.front.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+
+_encode = msgspec.json.Encoder().encode
+_PLACEHOLDER = "\0"
+
+
+def event(chunk: Json) -> bytes:
+    return b"data: %b\n\n" % _encode(chunk)
 
 
 class Reply(ABC):
@@ -37,6 +47,8 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": model,
         }
+        self._continuous_usage = delivery.stream_options.continuous_usage_stats
+        self._only_text = params.logprobs is None and not (delivery.return_token_ids or self._continuous_usage)
 
     def whole(self) -> Json:
         entries = [self._entry(index, choice.take()) for index, choice in enumerate(self.choices)]
@@ -44,22 +56,44 @@ class Reply(ABC):
         self.amend(whole)
         return whole
 
-    def chunk(self, index: int) -> Json:
-        """All that one choice has gained since its last chunk."""
-        chunk = {**self._head, "choices": [self._entry(index, self.choices[index].take())]}
-        if self.delivery.stream_options.continuous_usage_stats:
-            chunk["usage"] = self._usage()
-        return chunk
+    def event(self, index: int) -> bytes:
+        """All that one choice has gained since its last event."""
+        delta = self.choices[index].take()
+        if self._only_text and not (delta.first or delta.finish_reason or delta.reasoning or delta.calls):
+            before, after = self._moulds[index]
+            return before + _encode(delta.text) + after
+        return event(self._chunk(index, delta, self._running_usage()))
 
-    def end_stream(self, chunks: list[Json]) -> None:
-        """Complete the last chunks of a stream."""
+    def events(self, indices: list[int]) -> bytes:
+        return b"".join(map(self.event, indices) if self._only_text else map(event, self._chunks(indices)))
+
+    def last_events(self, indices: list[int]) -> bytes:
+        chunks = self._chunks(indices)
         if self.delivery.stream_options.include_usage:
             chunks.append({**self._head, "choices": [], "usage": self._usage()})
         chunks[-1]["timings"] = slowest_timings(self.choices)
+        return b"".join(map(event, chunks))
 
     @abstractmethod
     def _content(self, index: int, delta: Delta) -> Json:
         """The text and the logprobs of a choice."""
+
+    @cached_property
+    def _moulds(self) -> list[list[bytes]]:
+        """By choice: what stands before and after the text, in an event that brings nothing else."""
+        blank = Delta(_PLACEHOLDER, [], [], first=False, finish_reason=None)
+        events = (event(self._chunk(index, blank, {})) for index in range(len(self.choices)))
+        return [one.rsplit(_encode(_PLACEHOLDER), 1) for one in events]
+
+    def _chunks(self, indices: list[int]) -> list[Json]:
+        usage = self._running_usage()
+        return [self._chunk(index, self.choices[index].take(), usage) for index in indices]
+
+    def _chunk(self, index: int, delta: Delta, usage: Json) -> Json:
+        return {**self._head, "choices": [self._entry(index, delta)], **usage}
+
+    def _running_usage(self) -> Json:
+        return {"usage": self._usage()} if self._continuous_usage else {}
 
     def _entry(self, index: int, delta: Delta) -> Json:
         choice = self.choices[index]

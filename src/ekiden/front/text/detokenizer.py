@@ -16,12 +16,15 @@ class Detokenizer:
         self._markers = {tokenizer.added_tokens[text]: text for text in markers if text in tokenizer.added_tokens}
         self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
         self._stream = DecodeStream(tokenizer.lead_in, skip_special_tokens)
+        self._known = tokenizer.known_texts
         self._silent: list[int] = []  # the tokens since the last text, such as the first bytes of a character
 
     def step(self, token: int) -> str:
         """The text that this token completes."""
         if token in self._markers:
             return self.flush() + self._markers[token]
+        if not self._silent and token in self._known:
+            return self._known[token]
         try:
             text: str | None = self._stream.step(self._tokenizer.backend, token)
         except Exception:  # with byte fallback, a stray byte changes how the bytes before it decode
@@ -30,7 +33,10 @@ class Detokenizer:
         if text is None:
             self._silent.append(token)
             return self.flush() if len(self._silent) >= _MAX_SILENT_TOKENS else ""
-        self._silent.clear()
+        if self._silent:
+            self._silent.clear()
+        elif self._tokenizer.stands_alone(token):
+            self._known[token] = text
         return text
 
     def flush(self) -> str:

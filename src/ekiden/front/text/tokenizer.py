@@ -65,6 +65,8 @@ class Tokenizer:
         self.lead_in = self.encode("a", add_special_tokens=False)
         self._lead_in_chars = len(self.decode(self.lead_in, skip_special_tokens=False))
         self._bytes: dict[int, bytes] = {}
+        self._is_byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
+        self.known_texts: dict[int, str] = {}  # of tokens that stand alone, as streams come upon them
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -89,6 +91,10 @@ class Tokenizer:
 
     def decode_continuation(self, tokens: list[int], skip_special_tokens: bool) -> str:
         return self.decode(self.lead_in + tokens, skip_special_tokens)[self._lead_in_chars :]
+
+    def stands_alone(self, token: int) -> bool:
+        """Whether the token adds the same text after any whole character, and has no effect on what follows."""
+        return self._is_byte_level and token not in self.special_ids
 
     def token_bytes(self, token: int) -> bytes:
         """What one token adds to a text, which may be part of a character."""

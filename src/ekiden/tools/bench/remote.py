@@ -1,12 +1,12 @@
 """Benchmarking any server of OpenAI's completions API."""
 
-import time
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from ekiden.core.errors import EkidenError
+from ekiden.tools.bench.tape import record
 from ekiden.tools.bench.workload import Timing
 from ekiden.tools.client import Client, events
 
@@ -31,9 +31,7 @@ class Server(Client):
     async def complete(self, model: str, prompt: list[int], output_len: int) -> Timing:
         body = {"model": model, "prompt": prompt, "max_tokens": output_len, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        sent = time.perf_counter()
-        # Parsed only afterwards: the server may be sharing our cores.
-        pieces = await self.request("/v1/completions", body)
+        sent, pieces = await record(f"{self.url}/v1/completions", self._headers, msgspec.json.encode(body))
         arrivals, usage = [], None
         for arrived, chunk in events(pieces, _Chunk):
             if chunk.error:
