@@ -15,6 +15,7 @@ from ekiden.core.handoff import messages as handoff
 from ekiden.core.messages import Command, Hello, Launch, Reply, Update
 from ekiden.curve import guard_server
 from ekiden.flight.format import Kind
+from ekiden.worker.bell import Bell
 from ekiden.worker.grammars.compiler import Compiler
 from ekiden.worker.grammars.gate import Gate
 from ekiden.worker.peers import Peers
@@ -48,7 +49,7 @@ class Server:
         if launch.peering and worker.readers:
             self._peers = Peers(self._poller, worker.readers, launch.peering.key)
             self._helper = ThreadPoolExecutor(1, "ekiden-step")
-            self._bell, self._ringer = socket.socketpair()
+            self._bell = Bell()
             self._poller.register(self._bell.fileno(), zmq.POLLIN)
             worker.wait_for = self._serve_during
             if launch.peering.host:
@@ -82,16 +83,16 @@ class Server:
     def _serve_during(self, work: Callable[[], None]) -> None:
         """Answer peers while a long step runs, or each hop of a handoff would wait for one."""
         done = self._helper.submit(work)
-        done.add_done_callback(lambda _: self._ringer.send(b"\0"))
+        done.add_done_callback(lambda _: self._bell.ring())
         while self._bell.fileno() not in self._listen_for(TICK_MS):
             self._act()
-        self._bell.recv(1)
+        self._bell.clear()
         done.result()
 
     def _listen_for(self, timeout_ms: int | None) -> dict[object, int]:
         ready: dict[object, int] = dict(self._poller.poll(timeout_ms))
         now_sec = time.monotonic()
-        while self._socket in ready and self._socket.poll(0):
+        while self._socket in ready and cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
             self._receive(now_sec)
         if self._gate.fileno() in ready:
             self._gate.release()

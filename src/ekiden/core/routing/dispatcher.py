@@ -146,9 +146,9 @@ class Dispatcher(Generic[R]):
         for started in update.started:
             if request := find(started.id):
                 _start(request, started, now_sec)
-        for index, score in update.scores.items():  # in the order of the tokens
+        for index in sorted(update.scores):
             if request := find(update.ids[index]):
-                request.scores.append(score)
+                request.scores.append(update.scores[index])
         for id, token in zip(update.ids, update.tokens, strict=True):
             if request := find(id):
                 request.tokens.append(token)

@@ -1,16 +1,14 @@
 """Holds requests back while their grammars compile, so that the loop never waits for one."""
 
-import socket
 from collections import defaultdict
 from concurrent.futures import Future
-from contextlib import suppress
-from itertools import takewhile
 from typing import NamedTuple
 
 from ekiden.core.engine import Engine, Message
 from ekiden.core.errors import RequestError
 from ekiden.core.messages import Cancel, Finished, Stats, Submit, Update
 from ekiden.core.ranks.pools import Pools
+from ekiden.worker.bell import Bell
 from ekiden.worker.grammars.compiler import Compiler
 from ekiden.worker.grammars.vocabulary import Compiled
 from ekiden.worker.runner.grammar import guide
@@ -34,8 +32,7 @@ class Gate:
         self._held: dict[Key, _Held] = {}  # oldest first
         self._waiters: dict[Future[Compiled], dict[Key, None]] = {}  # in order of arrival
         self._refusals: defaultdict[bytes, list[Finished]] = defaultdict(list)
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
+        self._bell = Bell()
 
     @property
     def idle(self) -> bool:
@@ -69,13 +66,16 @@ class Gate:
         self._engine.drop_client(client, now_sec)
 
     def release(self) -> None:
-        self._bell.recv(65536)
+        self._bell.clear()
         for grammar in [grammar for grammar in self._waiters if grammar.done()]:
             for key in self._waiters.pop(grammar):
                 self._pass_on(key[0], self._held.pop(key))
 
     def tick(self, now_sec: float) -> None:
-        for client, id_ in list(takewhile(lambda key: self._is_late(key, now_sec), self._held)):
+        while self._held:
+            (client, id_), oldest = next(iter(self._held.items()))
+            if now_sec - oldest.arrived_sec <= COMPILE_TIMEOUT_SEC:
+                break
             self._drop((client, id_))
             message = f"the grammar was not compiled within {COMPILE_TIMEOUT_SEC} s"
             self._refusals[client].append(Finished(id_, "error", message))
@@ -83,7 +83,10 @@ class Gate:
             self._engine.tick(now_sec)
 
     def take_updates(self) -> dict[bytes, Update]:
-        updates, stats = self._engine.take_updates(), self.stats()  # every update holds this one object
+        updates = self._engine.take_updates()
+        if not (self._held or self._refusals):
+            return updates
+        stats = self.stats()  # every update holds this one object
         while self._refusals:
             client, refusals = self._refusals.popitem()
             updates.setdefault(client, Update(stats)).finished += refusals
@@ -92,7 +95,6 @@ class Gate:
     def close(self) -> None:
         self._compiler.close()
         self._bell.close()
-        self._ringer.close()
 
     def _hold(self, client: bytes, held: _Held) -> None:
         if held.grammar not in self._waiters:  # or it would overtake them
@@ -100,16 +102,9 @@ class Gate:
                 self._pass_on(client, held)
                 return
             self._waiters[held.grammar] = {}
-            held.grammar.add_done_callback(self._ring)
+            held.grammar.add_done_callback(lambda _: self._bell.ring())
         self._held[client, held.request.id] = held
         self._waiters[held.grammar][client, held.request.id] = None
-
-    def _is_late(self, key: Key, now_sec: float) -> bool:
-        return now_sec - self._held[key].arrived_sec > COMPILE_TIMEOUT_SEC
-
-    def _ring(self, _: Future[Compiled]) -> None:
-        with suppress(BlockingIOError):
-            self._ringer.send(b"\0")
 
     def _drop(self, key: Key) -> None:
         grammar = self._held.pop(key).grammar
