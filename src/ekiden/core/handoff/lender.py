@@ -29,6 +29,7 @@ class Lease:
     ask: Ask
     sequence: Sequence
     blocks: int
+    pages: int  # that it needs
     next_block: int  # the first not yet offered
     spoke_sec: float
     offered_sec: float = 0.0  # when pages were last offered
@@ -65,8 +66,9 @@ class Lender:
             return
         sequence = self._intake.make_sequence(client, ask.request, now_sec)
         sequence.lent_for = ask.fetch
-        blocks = len(sequence.tokens) // self._block_size
-        self.leases[ask.fetch] = Lease(self._mint(), ask, sequence, blocks, ask.first_block, now_sec)
+        blocks, pages = len(sequence.tokens) // self._block_size, self._scheduler.pages_needed(sequence)
+        id = self._identity.id, next(self._counter)
+        self.leases[ask.fetch] = Lease(id, ask, sequence, blocks, pages, ask.first_block, now_sec)
         self._scheduler.add(sequence)
 
     def on_release(self, client: bytes, release: Release, now_sec: float) -> None:
@@ -101,18 +103,20 @@ class Lender:
             self._revoke(lease, reason, now_sec)
 
     def tick(self, now_sec: float) -> None:
+        if not self.leases:  # `room` walks every fetch, and a generation worker has many
+            return
         offered = (lease for lease in self.leases.values() if lease.next_block == lease.blocks)
         # A reader that let one lease expire would pin the pool again with its next ones.
         if silent := {lease.ask.fetch[0] for lease in offered if now_sec - lease.offered_sec > self._timeout_sec}:
             self.drop(lambda lease: lease.ask.fetch[0] in silent, "the lease expired", now_sec)
-        room = self._room()
+        room, sign_sec = self._room(), min(self._timeout_sec / 4, SIGN_OF_LIFE_SEC)
         for lease in list(self.leases.values()):
             waiting = lease.sequence.state is State.WAITING
-            if waiting and self._scheduler.pages_needed(lease.sequence) > room:
+            if waiting and lease.pages > room:
                 self._revoke(lease, "it does not fit beside the owner's own fetches", now_sec)
             elif waiting and not lease.ask.patient and now_sec - lease.sequence.arrived_sec > IMPATIENCE_SEC:
                 self._revoke(lease, "the owner is busy", now_sec)
-            elif now_sec - lease.spoke_sec > min(self._timeout_sec / 4, SIGN_OF_LIFE_SEC):
+            elif now_sec - lease.spoke_sec > sign_sec:
                 self._offer(lease, lease.next_block, now_sec)
 
     def _refusal(self, ask: Ask) -> Verdict | None:
@@ -130,9 +134,6 @@ class Lender:
         if problem or not whole or ask.request.sampling.max_tokens or ask.request.fetch:
             return Verdict(ask.fetch, None, False, problem or "the ask is malformed")
         return None
-
-    def _mint(self) -> Id:
-        return self._identity.id, next(self._counter)
 
     def _offer(self, lease: Lease, end_block: int, now_sec: float) -> None:
         sequence, blocks, scores = lease.sequence, range(lease.next_block, end_block), []
