@@ -39,7 +39,7 @@ def options(settings):
 def flags(command):
     """Those that are not options."""
     yield "Flag", "Default", "Meaning"
-    option_flags = {name for path in SETTINGS for name in flag_names(path)} - {"allowed_hosts"}
+    option_flags = {name for path in SETTINGS for name in flag_names(path)}
     for flag in typer.main.get_group(cli.app).commands[command].params:
         if flag.opts[0].startswith("-") and not flag.hidden and flag.name not in option_flags:
             yield code(flag.opts), f"`${flag.envvar}`" if flag.envvar else shown(flag.default), flag.help

@@ -10,10 +10,12 @@ import psutil
 import pytest
 import typer
 
+import ekiden
 from ekiden import StartupError, cli
 from ekiden.cli.flags import engine_flags
 from ekiden.front.text.tokenizer import Tokenizer
 from tests.front.helpers import (
+    EKIDEN,
     SCRIPTED_EKIDEN,
     USES_COMPLETIONS,
     disaggregated,
@@ -54,10 +56,7 @@ def test_a_flag_beats_the_file(options_of):
     yaml = b"dtype: float16\nmax_seq_len: 9\nkv_cache_config: {max_tokens: 64, free_gpu_memory_fraction: 0.2}"
     options = options_of("--dtype", "float32", "--free_gpu_memory_fraction", "0.5", yaml=yaml)
     assert (options["dtype"], options["max_seq_len"]) == ("float32", 9)
-    assert (options["kv_cache_config"]["max_tokens"], options["kv_cache_config"]["free_gpu_memory_fraction"]) == (
-        64,
-        0.5,
-    )
+    assert options["kv_cache_config"] == {"max_tokens": 64, "free_gpu_memory_fraction": 0.5}
 
 
 def test_set_beats_a_flag_which_beats_any_spelling_in_the_file(options_of):
@@ -65,6 +64,20 @@ def test_set_beats_a_flag_which_beats_any_spelling_in_the_file(options_of):
     options = options_of(*flags, "--set", "kv_cache_config.max_tokens=1e3", yaml=b"free_gpu_memory_fraction: 0.2")
     cache = options["kv_cache_config"]
     assert (options["max_seq_len"], cache["free_gpu_memory_fraction"], cache["max_tokens"]) == (16, 0.5, 1000)
+
+
+def test_set_beats_a_servers_own_flags_too():
+    app, seen = typer.Typer(), []
+
+    @app.command()
+    @engine_flags
+    def command(server_role: str = "", *, options, registry):
+        seen.append(options)
+
+    flags = "--drain_timeout_sec 1 --set drain_timeout_sec=2 --allowed_host a --allowed_hosts b"
+    for arguments in (flags.split(), []):
+        app(arguments, standalone_mode=False)
+    assert seen == [{"drain_timeout_sec": 2, "allowed_hosts": ("a", "b")}, {}]
 
 
 def test_flags_for_tensorrt_llms_internals_are_logged_once(options_of, caplog):
@@ -118,6 +131,10 @@ def test_help_imports_nothing_heavy():
     words = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "--max_batch_size" in words
     assert not words & {"aiohttp", "huggingface_hub", "numpy", "tokenizers", "transformers", "zmq"}
+
+
+def test_the_version():
+    assert subprocess.check_output([*EKIDEN, "--version"], text=True) == f"ekiden {ekiden.__version__}\n"
 
 
 def error_of(*arguments):

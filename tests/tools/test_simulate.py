@@ -187,6 +187,14 @@ def test_the_command(simulate, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_flag_for_one_key_of_a_section_keeps_the_reports_other_keys(simulate, tmp_path):
+    measured = machine(kv_cache_config={"max_tokens": 4096, "tokens_per_block": 16})
+    (tmp_path / "fit").write_bytes(msgspec.json.encode(bench(measured, Workload(8, 2, 1, 1))))
+    report = json.loads(simulate("--fit fit --json --kv_cache_dtype fp8").stdout)
+    assert report["pool_tokens"] == 4096
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+import ekiden
 from ekiden.cli.bench import bench
 from ekiden.cli.chat import chat
 from ekiden.cli.disaggregated import disaggregated
@@ -16,7 +17,10 @@ from ekiden.core.errors import EkidenError
 
 app = typer.Typer(
     help="Ekiden, an LLM inference server. Every flag takes - or _ between its words.",
-    context_settings={"token_normalize_func": lambda name: name.replace("-", "_")},
+    context_settings={
+        "token_normalize_func": lambda name: name.replace("-", "_"),
+        "help_option_names": ["-h", "--help"],
+    },
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -36,6 +40,9 @@ def with_command(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    if sys.argv[1:] == ["--version"]:
+        print(f"ekiden {ekiden.__version__}")
+        return
     try:
         app(with_command(sys.argv[1:]), prog_name="ekiden")
     except EkidenError as error:

@@ -8,7 +8,7 @@ import msgspec
 import typer
 from typer import Option
 
-from ekiden.cli.flags import MODEL_HELP, engine_flags
+from ekiden.cli.flags import MODEL_HELP, Json, engine_flags
 from ekiden.core.errors import EkidenError
 from ekiden.core.speculation import draft_length
 
@@ -19,7 +19,6 @@ DEFAULT_REQUESTS = 32
 TTFT_GOAL_MS, TPOT_GOAL_MS = 2000.0, 50.0
 TRACE_HELP = "A file of requests: Mooncake's JSON lines, or Azure's CSV."
 
-Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Speed = Annotated[float, Option(help="The trace's requests arrive so many times as fast.")]
 TtftGoal = Annotated[float, Option(help="For a trace's goodput: the longest wait for the first token.")]
 TpotGoal = Annotated[float, Option(help="For a trace's goodput: a request's longest mean time per further token.")]

@@ -35,6 +35,7 @@ MODEL_HELP = "A Hugging Face model name, or a folder."
 _LOG_LEVELS = {name: name for name in ("debug", "info", "warning", "error")}
 _LOG_LEVELS |= {"trace": "debug", "verbose": "debug", "internal_error": "critical"}
 
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 LogLevel = Annotated[str | None, typer.Option("-l", "--log_level", help="debug, info (the default), warning or error.")]
 ClusterKey = Annotated[
     str | None,
@@ -61,7 +62,6 @@ ApiKey = Annotated[
 
 
 SETTINGS = dict((*all_settings(Options), *all_settings(FleetOptions)))
-SERVER_KEYS = ("max_pending_requests", "drain_timeout_sec", "allowed_hosts")  # flags of `serve` alone
 _ROUTING_KEYS = ("router", "conditional_disagg_config")  # of no use to a member, which has one worker
 
 
@@ -77,14 +77,14 @@ def flag_names(path: str) -> list[str]:
     return [name for name in (path, *(old for old, new in RENAMED.items() if new == path)) if "." not in name]
 
 
-def help_for(path: str) -> str:
+def _help_for(path: str) -> str:
     setting = SETTINGS[path]
     return setting.describe().replace("`", "") + (f"  [default: {setting.default}]" if setting.default else "")
 
 
 def _option_flag(path: str) -> inspect.Parameter:
     name, *aliases = flag_names(path)
-    return flag(name, SETTINGS[path].flag_type, *(f"--{alias}" for alias in aliases), help=help_for(path))
+    return flag(name, SETTINGS[path].flag_type, *(f"--{alias}" for alias in aliases), help=_help_for(path))
 
 
 _THEIR_VALUES = """agent_percentage agent_types backend cluster_size context_parallel_size cp_size custom_module_dirs
@@ -95,8 +95,13 @@ _THEIR_VALUES = """agent_percentage agent_types backend cluster_size context_par
     visual_gen_args"""
 _THEIR_SWITCHES = """allow_request_chat_template enable_locality_domains enable_sleep_mode
     enable_visual_gen fail_fast_on_attention_window_too_large grpc no_telemetry telemetry trust_remote_code"""
+_SERVER_FLAGS = (
+    *map(_option_flag, ("max_pending_requests", "drain_timeout_sec")),
+    flag("allowed_hosts", list[str], "--allowed_host", help=f"{_help_for('allowed_hosts')} May be repeated."),
+)
+_SERVER_KEYS = [one.name for one in _SERVER_FLAGS]
 _OPTION_FLAGS = (
-    *(_option_flag(path) for path in SETTINGS if flag_names(path) and path not in SERVER_KEYS),
+    *(_option_flag(path) for path in SETTINGS if flag_names(path) and path not in _SERVER_KEYS),
     *(flag(name, str) for name in _THEIR_VALUES.split()),
     *(flag(name, bool) for name in _THEIR_SWITCHES.split()),
     *(flag(name, SETTINGS[ours].flag_type) for name, ours in VLLM_NAMES.items() if "." not in name),
@@ -112,23 +117,25 @@ def engine_flags(command: Command) -> Command:
     """Replace a command's parameter `options` with the engine's flags.
 
     The command is called with `options` set to keyword arguments of `LLM`: those that the user gave, already checked.
-    One that takes `--server_role` also has a parameter `registry`, for the `disagg_cluster` section of a member's file.
+    One that has a parameter `registry` is a server. It gets a server's flags too, and in `registry` the section
+    `disagg_cluster` of a member's file.
     """
+    is_server = "registry" in inspect.signature(command).parameters
+    option_flags = (*_SERVER_FLAGS, *_OPTION_FLAGS) if is_server else _OPTION_FLAGS
 
     @functools.wraps(command)
     def with_options(*, config: Path | None, log_level: str | None, **arguments: Any) -> None:
         start_logging(log_level)
-        flags = pop_given(arguments, _OPTION_FLAGS)
+        flags = pop_given(arguments, option_flags)
         values = read_yaml(config) if config else {}
-        if "server_role" in arguments:
+        if is_server:
             values, arguments["registry"] = _for_member(values, arguments["server_role"])
         sources = (values, flags, dict(map(_assignment, arguments.pop("set") or ())))
         values = functools.reduce(overlay, map(translate, sources))
-        layout, options = msgspec.to_builtins(split_options(values, FleetOptions))
-        checked = layout | options
-        command(**arguments, options={key: value for key, value in checked.items() if key in values})
+        of_fleet, of_workers = msgspec.to_builtins(split_options(values, FleetOptions))
+        command(**arguments, options=_only(values, of_fleet | of_workers))
 
-    return add_flags(with_options, (*_SOURCE_FLAGS, *_OPTION_FLAGS))
+    return add_flags(with_options, (*_SOURCE_FLAGS, *option_flags))
 
 
 def add_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:
@@ -141,7 +148,7 @@ def add_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:
 
 
 def pop_given(arguments: dict[str, Any], flags: Iterable[inspect.Parameter]) -> dict[str, Any]:
-    return {one.name: value for one in flags if (value := arguments.pop(one.name)) is not None}
+    return {one.name: value for one in flags if (value := arguments.pop(one.name)) not in (None, [])}
 
 
 def start_logging(level: str | None) -> None:
@@ -149,6 +156,13 @@ def start_logging(level: str | None) -> None:
         raise StartupError(f"--log_level takes debug, info, warning or error, not {level!r}")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("ekiden").setLevel(name.upper())
+
+
+def _only(given: Any, checked: Any) -> Any:
+    """Without the defaults, in sections too: a command may have others, as `simulate` has those of its reports."""
+    if isinstance(given, dict) and isinstance(checked, dict):
+        return {key: _only(value, checked[key]) for key, value in given.items()}
+    return checked
 
 
 def _for_member(values: dict[str, Any], server_role: str | None) -> tuple[dict[str, Any], RegistryConfig]:

@@ -7,13 +7,14 @@ from typing import Annotated
 import msgspec
 import typer
 
+from ekiden.cli.flags import Json
 from ekiden.core.errors import EkidenError
 
 
 def inspect(
     path: Annotated[Path | None, typer.Argument(help="A run's folder or one record; else the latest run.")] = None,
     last: Annotated[int, typer.Option(min=1, help="How many steps and transfers to show for each process.")] = 10,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+    json: Json = False,
     perfetto: Annotated[Path | None, typer.Option(help="Also write a timeline for ui.perfetto.dev here.")] = None,
 ) -> None:
     """Show what a run's processes are doing, or were doing when they ended."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from msgspec import structs
 
-from ekiden.cli.flags import MODEL_HELP, ApiKey, ClusterKey, engine_flags, help_for
+from ekiden.cli.flags import MODEL_HELP, ApiKey, ClusterKey, engine_flags
 from ekiden.core.cluster_config import FleetOptions, RegistryConfig, parse_role, split_options
 from ekiden.core.errors import StartupError
 from ekiden.core.messages import Peering
@@ -33,15 +33,6 @@ def serve(
     ] = None,
     cluster_key: ClusterKey = None,
     api_key: ApiKey = None,
-    allowed_hosts: Annotated[
-        list[str] | None, typer.Option("--allowed_host", help=help_for("allowed_hosts") + " May be repeated.")
-    ] = None,
-    max_pending_requests: Annotated[
-        int | None, typer.Option("--max_pending_requests", help=help_for("max_pending_requests"))
-    ] = None,
-    drain_timeout_sec: Annotated[
-        float | None, typer.Option("--drain_timeout_sec", help=help_for("drain_timeout_sec"))
-    ] = None,
     *,
     options: dict[str, Any],
     registry: RegistryConfig,
@@ -50,14 +41,7 @@ def serve(
     from ekiden.front.fleet import Fleet
     from ekiden.front.network import address_of, listen
 
-    flags = {
-        "allowed_hosts": allowed_hosts or None,
-        "max_pending_requests": max_pending_requests,
-        "drain_timeout_sec": drain_timeout_sec,
-    }
-    fleet_options, checked = split_options(
-        options | {name: flag for name, flag in flags.items() if flag is not None}, FleetOptions
-    )
+    fleet_options, checked = split_options(options, FleetOptions)
     registry = structs.replace(registry, cluster_uri=disagg_cluster_uri or registry.cluster_uri)
     key = _member_key(fleet_options, host, registry, cluster_key) if server_role else None
     if disagg_cluster_uri and not server_role:

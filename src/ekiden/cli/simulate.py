@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from ekiden.cli.bench import TPOT_GOAL_MS, TRACE_HELP, TTFT_GOAL_MS, Json, Speed, TpotGoal, TtftGoal, show
-from ekiden.cli.flags import engine_flags
+from ekiden.cli.bench import TPOT_GOAL_MS, TRACE_HELP, TTFT_GOAL_MS, Speed, TpotGoal, TtftGoal, show
+from ekiden.cli.flags import Json, engine_flags
 from ekiden.core.cluster_config import FleetOptions, split_options
 from ekiden.core.errors import EkidenError
 

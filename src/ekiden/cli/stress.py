@@ -7,6 +7,8 @@ import msgspec
 import typer
 from typer import Option
 
+from ekiden.cli.flags import Json
+
 
 def stress(
     url: Annotated[str, Option(help="An Ekiden server that has no other clients.")],
@@ -14,7 +16,7 @@ def stress(
     concurrency: Annotated[int, Option(min=1, help="Requests in flight.")] = 64,
     seed: Annotated[int | None, Option(min=0, help="Of the requests; new each time if not given.")] = None,
     api_key: Annotated[str | None, Option(envvar="EKIDEN_API_KEY", help="Sent as a bearer token.")] = None,
-    json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    json: Json = False,
 ) -> None:
     """Load a server with a mix of requests, and check what it answers.
 
