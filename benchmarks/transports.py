@@ -31,7 +31,7 @@ import torch
 from ekiden.core.config import KvCacheConfig
 from ekiden.core.spec import parse_spec
 from ekiden.worker.kernels.ops import Setup
-from ekiden.worker.memory.arena import SharedArena, share_arena
+from ekiden.worker.memory.arena import Arena, allocate_arena
 from ekiden.worker.memory.copier import Copier
 from ekiden.worker.memory.exporter import Exporter
 
@@ -40,19 +40,19 @@ BLOCK = 64
 MODELS = {"135M": (30, 3, 64), "8B": (32, 8, 128)}  # layers, KV heads, head size
 
 
-def make_arena(model: str, pages: int, device: str, filled: bool) -> SharedArena:
+def make_arena(model: str, pages: int, device: str, filled: bool) -> Arena:
     layers, heads, head_dim = MODELS[model]
     sizes = {"vocab_size": 64, "hidden_size": heads * head_dim, "intermediate_size": 64, "num_attention_heads": heads}
     spec = parse_spec({"architectures": ["LlamaForCausalLM"], "num_hidden_layers": layers, **sizes})
     setup = Setup(spec, torch.bfloat16, torch.device(device), 1, BLOCK, BLOCK, 1, BLOCK)
-    arena = share_arena(setup, KvCacheConfig(max_tokens=pages * BLOCK), 1 << 40)
+    arena = allocate_arena(setup, KvCacheConfig(max_tokens=pages * BLOCK), 1 << 40, shared=True)
     if filled:
         arena.tensor.fill_(1)
         arena.tensor[0].sum().item()  # waits for a GPU
     return arena
 
 
-def host_bytes(arena: SharedArena, size: int) -> memoryview:
+def host_bytes(arena: Arena, size: int) -> memoryview:
     """A plain socket cannot reach a GPU, so there it stands between two warm host buffers."""
     memory = torch.ones(size, dtype=torch.uint8) if arena.tensor.is_cuda else arena.tensor.view(-1).view(torch.uint8)
     return memory[:size].numpy().data
@@ -92,7 +92,7 @@ class Bench:
         self.size = pages * page_bytes // (2 if ranged else 1)
         self.warm_bytes = host_bytes(self.target, self.size)
 
-    def arena(self, state: str) -> SharedArena:
+    def arena(self, state: str) -> Arena:
         return make_arena(self.model, 2 * self.pages, self.device, filled=False) if state == "cold" else self.target
 
     def repeats(self, transport: str, state: str) -> int:
@@ -102,8 +102,8 @@ class Bench:
         return 20 if transport == "shared" and self.target.tensor.is_cuda else 2
 
     def time_read(self, transport: str, state: str) -> float:
-        backend = "NIXL" if transport == "nixl" else "DEFAULT"
-        with closing(Copier(self.arena(state), transport != "shared", backend)) as copier:
+        backend = {"nixl": "NIXL", "shared": "DEFAULT"}.get(transport, "TCP")
+        with closing(Copier(self.arena(state), backend)) as copier:
             for pairs in [self.pairs[:1], *[self.pairs] * self.repeats(transport, state)]:
                 start = time.perf_counter()
                 copier.read(0, "owner", HOST, self.sources[transport], pairs, self.ranges)

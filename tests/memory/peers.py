@@ -15,7 +15,7 @@ import torch
 from ekiden.core.config import KvCacheConfig
 from ekiden.core.spec import parse_spec
 from ekiden.worker.kernels.ops import Setup
-from ekiden.worker.memory.arena import share_arena
+from ekiden.worker.memory.arena import allocate_arena
 from ekiden.worker.memory.copier import Copier
 from ekiden.worker.memory.exporter import Exporter
 from ekiden.worker.memory.wire import Source
@@ -38,7 +38,9 @@ def make_setup(device="cpu", layers=3):
 
 def make_arena(seed, device="cpu", pages=PAGES, layers=3):
     with torch.inference_mode():
-        arena = share_arena(make_setup(device, layers), KvCacheConfig(max_tokens=pages * BLOCK), 1 << 34)
+        arena = allocate_arena(
+            make_setup(device, layers), KvCacheConfig(max_tokens=pages * BLOCK), 1 << 34, shared=True
+        )
         arena.tensor.view(pages, -1).view(torch.int64).copy_(pattern(seed, arena))
     if arena.tensor.is_cuda:
         torch.cuda.synchronize()
@@ -79,7 +81,7 @@ class Reader:
 
     def __init__(self, tcp_only=False, backend="DEFAULT", **arena_options):
         self.arena = make_arena(self.SEED, **arena_options)
-        self.copier = Copier(self.arena, tcp_only, backend)
+        self.copier = Copier(self.arena, "TCP" if tcp_only else backend)
 
     def collect(self, count=1):
         results = []

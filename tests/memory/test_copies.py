@@ -13,7 +13,7 @@ import torch
 from ekiden.core.config import KvCacheConfig
 from ekiden.core.errors import StartupError
 from ekiden.worker.memory import wire
-from ekiden.worker.memory.arena import SharedArena, allocate_arena, share_arena
+from ekiden.worker.memory.arena import Arena, allocate_arena
 from ekiden.worker.memory.copier import Copier
 from ekiden.worker.memory.exporter import Exporter
 from tests.memory.peers import HOST, PAGES, Reader, altered, decode, make_arena, make_setup, mapped_arenas, wait_until
@@ -49,14 +49,14 @@ def test_the_named_pages_arrive_and_no_others(export, keep, theirs, ours, tcp_on
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_a_page_is_opaque_bytes_of_any_dtype_and_as_few_as_256(keep, new_folder, device, tcp_only):
     def recut(arena):
-        return SharedArena(arena.tensor.view(torch.float8_e4m3fn).view(-1, 256), os.dup(arena.descriptor))
+        return Arena(arena.tensor.view(torch.float8_e4m3fn).view(-1, 256), os.dup(arena.descriptor))
 
     theirs, ours, pairs = recut(make_arena(1, device)), recut(make_arena(2, device)), scattered(100)
     expected = ours.tensor.view(torch.uint8).clone()
     for source, target in pairs:
         expected[target] = theirs.tensor.view(torch.uint8)[source]
     assert expected[0].ne(ours.tensor.view(torch.uint8)[0]).any()  # also waits for a GPU
-    copier = keep(Copier(ours, tcp_only))
+    copier = keep(Copier(ours, "TCP" if tcp_only else "DEFAULT"))
     copier.read("ticket", "owner", HOST, keep(Exporter(theirs, new_folder(), None, True)).source, pairs)
     wait_until(lambda: copier.finished() == [("ticket", True)])
     assert torch.equal(ours.tensor.view(torch.uint8), expected)
@@ -72,19 +72,19 @@ def test_a_page_that_is_reused_while_it_is_sent_does_not_break_a_guarded_link(ke
 
 def test_a_shared_arena_is_sized_as_a_private_one_and_starts_untouched():
     arguments = (make_setup(), KvCacheConfig(), 1 << 30)
-    arena, private = share_arena(*arguments), allocate_arena(*arguments)
+    arena, private = allocate_arena(*arguments, shared=True), allocate_arena(*arguments, shared=False).tensor
     assert (arena.tensor.shape, arena.tensor.dtype) == (private.shape, private.dtype)
     assert os.fstat(arena.descriptor).st_blocks == 0
     with pytest.raises(StartupError, match="too little memory"):
-        share_arena(make_setup(), KvCacheConfig(), 1000)
+        allocate_arena(make_setup(), KvCacheConfig(), 1000, shared=True)
 
 
 @needs_gpu
 def test_gpu_memory_is_refused_when_short_and_given_back_when_dropped():
     free, total = torch.cuda.mem_get_info()
     with pytest.raises(StartupError, match="too little memory"):
-        share_arena(make_setup("cuda", layers=100), KvCacheConfig(), total * 2)
-    arena = share_arena(make_setup("cuda"), KvCacheConfig(), 4 << 30)
+        allocate_arena(make_setup("cuda", layers=100), KvCacheConfig(), total * 2, shared=True)
+    arena = allocate_arena(make_setup("cuda"), KvCacheConfig(), 4 << 30, shared=True)
     assert torch.cuda.mem_get_info()[0] < free - (3 << 30)
     del arena
     assert torch.cuda.mem_get_info()[0] > free - (1 << 30)

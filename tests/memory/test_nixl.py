@@ -15,7 +15,7 @@ import torch
 from ekiden.core.config import KvCacheConfig
 from ekiden.core.errors import StartupError
 from ekiden.worker.memory import wire
-from ekiden.worker.memory.arena import share_arena
+from ekiden.worker.memory.arena import allocate_arena
 from ekiden.worker.memory.copier import Copier
 from ekiden.worker.memory.exporter import Exporter
 from ekiden.worker.memory.links import NixlLink
@@ -105,7 +105,7 @@ def test_a_missing_library_stops_start_up_and_names_the_extra(new_folder, monkey
     with pytest.raises(StartupError, match=r"pip install '\.\[nixl\]'"):
         Exporter(make_arena(1), folder := new_folder(), None, False, backend="NIXL")
     with pytest.raises(StartupError, match=r"pip install '\.\[nixl\]'"):
-        Copier(make_arena(1), False, "NIXL")
+        Copier(make_arena(1), "NIXL")
     assert not list(folder.iterdir())
 
 
@@ -228,6 +228,6 @@ def test_it_listens_on_loopback_sleeps_when_idle_and_leaves_nothing(new_folder):
 
 
 def test_registering_touches_no_page(keep, new_folder):
-    arena = share_arena(make_setup(), KvCacheConfig(), 1 << 30)
+    arena = allocate_arena(make_setup(), KvCacheConfig(), 1 << 30, shared=True)
     keep(Exporter(arena, new_folder(), None, False, backend="NIXL"))
     assert os.fstat(arena.descriptor).st_blocks == 0

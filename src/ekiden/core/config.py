@@ -134,10 +134,8 @@ class Options(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         width, kv = self.tensor_parallel_size, self.kv_cache_config
-        if width % self.expert_groups or max(self.moe_tensor_parallel_size or 0, 0) not in (
-            0,
-            width // self.expert_groups,
-        ):
+        sharers = max(self.moe_tensor_parallel_size or 0, 0)
+        if width % self.expert_groups or sharers not in (0, width // self.expert_groups):
             raise ValueError("moe_expert_parallel_size times moe_tensor_parallel_size must be tensor_parallel_size")
         if self.enable_attention_dp and min(self.max_batch_size, self.max_num_tokens or width) < width:
             raise ValueError("with enable_attention_dp, max_batch_size and max_num_tokens must give each rank one")

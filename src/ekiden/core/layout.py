@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 # The part of the pool that may go to filling up groups. Smaller groups waste less, but take more bookkeeping.
 MAX_PADDING = 0.1
+# Bounds the bookkeeping for a tiny model on a large device.
+MAX_PAGES = 2**20
 
 # How many keys a query sees, its own included. None is all of them.
 Window = int | None
@@ -42,6 +44,10 @@ class PageLayout(NamedTuple):
             places.append(place._replace(in_page=filled[place.group]))
             filled[place.group] += 1
         return PageLayout(max(filled.values()), self.windows, tuple(places))
+
+    def most_pages(self, max_tokens: int | None, block_size: int) -> int:
+        """Of a pool, however much memory there is."""
+        return max_tokens // block_size * len(self.windows) if max_tokens else MAX_PAGES
 
     def pages_needed(self, tokens: int, block_size: int) -> int:
         """For one sequence to reach this length, whatever it finds cached: a window of hits and one to fill."""

@@ -26,28 +26,21 @@ from ekiden.worker.runner.drafter import Drafter, EagleDrafter
 
 def load_drafter(launch: Launch, drafter: DrafterSpec, target: Decoder[object]) -> tuple[Drafter, str]:
     """Also returns a fingerprint of its weights."""
-    setup = _setup(drafter, target.ops.setup, draft_length(launch.options.speculative_config))
+    config = launch.options.speculative_config
+    setup = _setup(drafter, target.ops.setup, draft_length(config))
     family = EAGLE_FAMILY if drafter.taps else FAMILIES[drafter.spec.architecture]
+    weight_bytes = setup.spec.held_on(setup.device.type).total_bytes(setup.dtype.itemsize)
     try:
-        source = open_source(
-            launch,
-            Path(drafter.folder),
-            family,
-            setup,
-            setup.spec.held_on(setup.device.type).total_bytes(setup.dtype.itemsize),
-        )
+        source = open_source(launch, Path(drafter.folder), family, setup, weight_bytes)
         ops = target.ops.beside(setup)
         if drafter.taps:
-            return EagleDrafter(
-                load_eagle_head(source, ops, target, drafter.taps), target
-            ), f"{fingerprint([source.sums])} {drafter.taps}"
+            head = load_eagle_head(source, ops, target, drafter.taps)
+            return EagleDrafter(head, target), f"{fingerprint([source.sums])} {drafter.taps}"
         weights = load_weights(_Resized(source, drafter.spec), ops, lambda *_: None)
         refuse_unused(drafter.spec, source.left())
         return Drafter(Decoder(ops, weights), target), fingerprint([source.sums])
     except StartupError as error:
-        raise StartupError(
-            f"speculative_model {launch.options.speculative_config.speculative_model!r}: {error}"
-        ) from None
+        raise StartupError(f"speculative_model {config.speculative_model!r}: {error}") from None
 
 
 def _setup(drafter: DrafterSpec, target: Setup, most_drafts: int) -> Setup:

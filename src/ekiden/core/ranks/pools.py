@@ -4,7 +4,6 @@ Each has its own slots and pages. A step is all their plans joined, since all ra
 """
 
 from collections import deque
-from collections.abc import Iterable
 
 from msgspec import structs
 
@@ -101,27 +100,21 @@ class Pools:
         return updates
 
     def follow_cache(self) -> tuple[int, list[int]]:
-        keys = {key for engine in self.engines for key in engine.follow_cache()[1]}
-        if not self._version:  # the pools report only what changes from now on
-            for pool, engine in enumerate(self.engines):
-                self._note(pool, engine.follow_cache()[1], ())
-        return self._version, list(keys)
+        self._keys = [set(engine.follow_cache()[1]) for engine in self.engines]
+        return self._version, list(set[int]().union(*self._keys))
 
     def take_cache_changes(self) -> CacheChanges | None:
         touched: set[int] = set()
-        for pool, engine in enumerate(self.engines):
+        for engine, keys in zip(self.engines, self._keys, strict=True):
             if changes := engine.take_cache_changes():
-                self._note(pool, changes.stored, changes.removed)
+                keys.update(changes.stored)
+                keys.difference_update(changes.removed)
                 touched.update(changes.stored, changes.removed)
         if not touched:
             return None
         self._version += 1
         stored = {key for key in touched if any(key in keys for keys in self._keys)}
         return CacheChanges(self._version, list(stored), list(touched - stored))
-
-    def _note(self, pool: int, stored: Iterable[int], removed: Iterable[int]) -> None:
-        self._keys[pool].update(stored)
-        self._keys[pool].difference_update(removed)
 
     def _addressed(self, client: bytes, message: Message) -> list[Engine]:
         """An engine ignores what is not about its own requests and fetches, except that it denies an unknown lease."""

@@ -144,11 +144,8 @@ def _activation(values: Mapping[str, Any], family: Family) -> Literal["silu", "g
 
 
 def _experts(given: _Experts, config: _Config) -> Experts | None:
-    count, active, step = (
-        given.num_local_experts or given.num_experts,
-        given.num_experts_per_tok,
-        given.decoder_sparse_step,
-    )
+    count = given.num_local_experts or given.num_experts
+    active, step = given.num_experts_per_tok, given.decoder_sparse_step
     if active > count:
         raise StartupError(f"config.json: num_experts_per_tok is {active}, but there are {count} experts")
     layers = tuple(x for x in range(step - 1, config.num_hidden_layers, step) if x not in (given.mlp_only_layers or ()))

@@ -33,7 +33,6 @@ _DEFAULT_CONFIG: dict[str, Any] = {
 }
 # Most of a run's time goes into keeping track of blocks.
 COARSE_BLOCK_TOKENS = 512
-MAX_PAGES = 2**20  # as in a real worker
 
 
 class Machine(NamedTuple):
@@ -85,9 +84,9 @@ class Machine(NamedTuple):
         return structs.replace(self.options, max_num_tokens=budget, speculative_config=off)
 
     def limits(self) -> Limits:
-        layout, pages = arrange_pages(self.spec.windows), min(int(self.pool_bytes // self.page_bytes), MAX_PAGES)
-        if cap := self.options.kv_cache_config.max_tokens:
-            pages = min(pages, cap // self.block_tokens * len(layout.windows))
+        layout = arrange_pages(self.spec.windows)
+        most = layout.most_pages(self.options.kv_cache_config.max_tokens, self.block_tokens)
+        pages = min(int(self.pool_bytes // self.page_bytes), most)
         longest = layout.longest_sequence(pages, self.block_tokens, self.spec.context_length)
         if not longest:
             raise EkidenError(f"{self.description}: no memory is left for the KV cache")

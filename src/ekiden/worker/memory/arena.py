@@ -18,42 +18,48 @@ logger = logging.getLogger(__name__)
 
 # The prefix cache fills whatever it is given, and host memory is shared with everything else on the machine.
 HOST_MEMORY_SHARE = 0.5
-# Bounds the bookkeeping for a tiny model on a large device.
-MAX_PAGES = 2**20
 
 
-class SharedArena:
-    """An arena, and a descriptor by which another process can map it, where the system has such a thing."""
+class Arena:
+    """Bytes, a row for each page; if it is shared, with a descriptor by which another process can map them."""
 
-    def __init__(self, tensor: torch.Tensor, descriptor: int | None) -> None:
+    def __init__(self, tensor: torch.Tensor, descriptor: int | None = None) -> None:
         self.tensor, self.descriptor = tensor, descriptor
         self.pages, self.page_bytes = len(tensor), tensor[0].nbytes
         if descriptor is not None:
             weakref.finalize(self, os.close, descriptor)
 
 
-def allocate_arena(setup: Setup, config: KvCacheConfig, free_bytes: int, extra_bytes: int = 0) -> torch.Tensor:
-    """Bytes, a row for each page, with `extra_bytes` at its end."""
+def allocate_arena(setup: Setup, config: KvCacheConfig, free_bytes: int, shared: bool, extra_bytes: int = 0) -> Arena:
+    """A page has `extra_bytes` at its end. Only a worker with peers should share: it seldom gets huge pages then."""
     shape = _fit_shape(setup, config, free_bytes, extra_bytes)
+    if shared and (arena := _share(shape, setup.device)):
+        return arena
     if setup.device.type == "cuda":
-        return torch.empty(shape, dtype=torch.uint8, device=setup.device)
-    return _map_host(-1, math.prod(shape), mmap.MAP_PRIVATE).view(shape)
+        return Arena(torch.empty(shape, dtype=torch.uint8, device=setup.device))
+    return Arena(map_host(math.prod(shape)).view(shape))
 
 
-def share_arena(setup: Setup, config: KvCacheConfig, free_bytes: int, extra_bytes: int = 0) -> SharedArena:
-    """For a worker that has peers. Others do better without: shared host memory seldom gets huge pages."""
-    shape = _fit_shape(setup, config, free_bytes, extra_bytes)
+def map_host(size: int, descriptor: int | None = None) -> torch.Tensor:
+    """Untouched bytes: private ones, or those of the descriptor."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE) if descriptor is None else mmap.mmap(descriptor, size)
+    with suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def _share(shape: tuple[int, int], device: torch.device) -> Arena | None:
     size = math.prod(shape)
     try:
-        memory, descriptor = cuda_memory.create(size, setup.device) if setup.device.type == "cuda" else _create(size)
+        memory, descriptor = cuda_memory.create(size, device) if device.type == "cuda" else _create(size)
     except MemoryError:
         raise StartupError(
-            f"too little memory on {setup.device} for a KV cache of {size:,} bytes; lower free_gpu_memory_fraction"
+            f"too little memory on {device} for a KV cache of {size:,} bytes; lower free_gpu_memory_fraction"
         ) from None
     except (OSError, ImportError) as error:
         logger.warning("the KV cache cannot be shared, so peers on this host will read it over TCP: %s", str(error))
-        return SharedArena(allocate_arena(setup, config, free_bytes, extra_bytes), None)
-    return SharedArena(memory.view(shape), descriptor)
+        return None
+    return Arena(memory.view(shape), descriptor)
 
 
 def _fit_shape(setup: Setup, config: KvCacheConfig, free_bytes: int, extra_bytes: int) -> tuple[int, int]:
@@ -67,9 +73,7 @@ def _fit_shape(setup: Setup, config: KvCacheConfig, free_bytes: int, extra_bytes
         )
     if config.max_tokens is not None and config.max_tokens < block_size:
         raise StartupError(f"kv_cache_config.max_tokens is {config.max_tokens}, less than one block of {block_size}")
-    most = config.max_tokens // block_size * len(setup.layout.windows) if config.max_tokens else MAX_PAGES
-    pages = min(budget // page_bytes, most)
-    return pages, page_bytes
+    return min(budget // page_bytes, setup.layout.most_pages(config.max_tokens, block_size)), page_bytes
 
 
 def _create(size: int) -> tuple[torch.Tensor, int]:
@@ -78,14 +82,7 @@ def _create(size: int) -> tuple[torch.Tensor, int]:
     descriptor = os.memfd_create("ekiden-arena")
     try:
         os.ftruncate(descriptor, size)
-        return _map_host(descriptor, size, mmap.MAP_SHARED), descriptor
+        return map_host(size, descriptor), descriptor
     except OSError:
         os.close(descriptor)
         raise
-
-
-def _map_host(descriptor: int, size: int, flags: int) -> torch.Tensor:
-    memory = mmap.mmap(descriptor, size, flags=flags)
-    with suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -9,7 +9,7 @@ import msgspec
 
 from ekiden.worker.bell import Bell
 from ekiden.worker.memory import nixl_agent
-from ekiden.worker.memory.arena import SharedArena
+from ekiden.worker.memory.arena import Arena
 from ekiden.worker.memory.lane import Lane, Read
 from ekiden.worker.memory.links import Link, MappedLink, NixlLink, TcpLink
 from ekiden.worker.memory.movers import compile_copies
@@ -26,10 +26,10 @@ class Copier:
     the owner's pages must be fully written, and no step in flight may touch ours.
     """
 
-    def __init__(self, arena: SharedArena, tcp_only: bool, backend: str = "DEFAULT") -> None:
+    def __init__(self, arena: Arena, backend: str) -> None:
         self.bytes_by_transport: Counter[str] = Counter()  # by `Link.transport`, of the good reads
         self._arena = arena
-        self._best: type[Link] = TcpLink if tcp_only or arena.descriptor is None else MappedLink
+        self._best: type[Link] = TcpLink if backend == "TCP" or arena.descriptor is None else MappedLink
         if backend in nixl_agent.BACKENDS:
             nixl_agent.load_nixl()
             self._best = NixlLink

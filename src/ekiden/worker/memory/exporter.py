@@ -13,7 +13,7 @@ import msgspec
 from ekiden.core.errors import StartupError
 from ekiden.worker.bell import Bell, wait_readable
 from ekiden.worker.memory import nixl_agent, wire
-from ekiden.worker.memory.arena import SharedArena
+from ekiden.worker.memory.arena import Arena
 from ekiden.worker.memory.movers import compile_copies, open_mover
 from ekiden.worker.memory.spans import SPAN_BYTES, all_in_source, batches, decode
 
@@ -33,7 +33,7 @@ class Exporter:
 
     def __init__(
         self,
-        arena: SharedArena,
+        arena: Arena,
         folder: Path,
         host: str | None,
         guarded: bool,

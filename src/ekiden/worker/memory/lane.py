@@ -10,7 +10,7 @@ from threading import Lock, Thread
 
 from ekiden.worker.bell import Bell, wait_readable
 from ekiden.worker.memory import wire
-from ekiden.worker.memory.arena import SharedArena
+from ekiden.worker.memory.arena import Arena
 from ekiden.worker.memory.links import Link, MappedLink, NixlLink, TcpLink
 from ekiden.worker.memory.movers import open_mover
 from ekiden.worker.memory.spans import Spans
@@ -33,7 +33,7 @@ class Lane:
     """
 
     def __init__(
-        self, arena: SharedArena, host: str, source: wire.Source, best: type[Link], report: Callable[[Read], None]
+        self, arena: Arena, host: str, source: wire.Source, best: type[Link], report: Callable[[Read], None]
     ) -> None:
         self._arena, self._host, self._source, self._best, self._report = arena, host, source, best, report
         self._lock = Lock()  # guards what follows, and is never held while waiting

@@ -12,7 +12,7 @@ import torch
 
 from ekiden.worker.graphs import wait_for_device
 from ekiden.worker.memory import cuda_memory
-from ekiden.worker.memory.arena import SharedArena
+from ekiden.worker.memory.arena import Arena
 from ekiden.worker.memory.spans import ALIGNMENT, SIZE, SOURCE, TARGET, Spans, packed
 from ekiden.worker.memory.streaming import compile_streaming_copy
 from ekiden.worker.memory.wire import FRAME_BYTES, Channel
@@ -30,7 +30,7 @@ class Mover(ABC):
     # The most that `copy` is given at once: some milliseconds' worth, so that an abort is prompt.
     copy_bytes: int
 
-    def __init__(self, arena: SharedArena) -> None:
+    def __init__(self, arena: Arena) -> None:
         self.arena, self._memory = arena, arena.tensor.view(-1).view(torch.uint8)
         self._base, self._frame_bytes = self._memory.data_ptr(), max(FRAME_BYTES, arena.page_bytes)
 
@@ -95,7 +95,7 @@ class GpuMover(Mover):
 
     copy_bytes = 8 << 30
 
-    def __init__(self, arena: SharedArena) -> None:
+    def __init__(self, arena: Arena) -> None:
         super().__init__(arena)
         torch.cuda.set_device(self._memory.device)
         # With priority, a copy slips in between the blocks of a long step.
@@ -137,12 +137,12 @@ class GpuMover(Mover):
             self._stream.synchronize()
 
 
-def open_mover(arena: SharedArena) -> Mover:
+def open_mover(arena: Arena) -> Mover:
     """Call this in the thread that will use it."""
     return GpuMover(arena) if arena.tensor.is_cuda else HostMover(arena)
 
 
-def compile_copies(arena: SharedArena) -> None:
+def compile_copies(arena: Arena) -> None:
     """So that a mover compiles nothing while serving."""
     if arena.tensor.is_cuda:
         spare = torch.empty(ALIGNMENT, dtype=torch.uint8, device=arena.tensor.device)

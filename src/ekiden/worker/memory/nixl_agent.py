@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from ekiden.core.errors import StartupError
 from ekiden.worker.graphs import wait_for_device
-from ekiden.worker.memory.arena import SharedArena
+from ekiden.worker.memory.arena import Arena
 from ekiden.worker.memory.spans import ALIGNMENT, SIZE, SOURCE, TARGET, Spans
 
 BACKENDS = ("NIXL", "UCX")
@@ -59,7 +59,7 @@ class Agent:
     This uses NIXL's bindings: its Python class gives the progress thread no time to sleep, which takes a whole core.
     """
 
-    def __init__(self, arena: SharedArena, local_ip: str, serving: bool) -> None:
+    def __init__(self, arena: Arena, local_ip: str, serving: bool) -> None:
         """A `serving` agent has a thread that answers readers. Any other makes progress only in `is_reading`."""
         self._nixl = importlib.import_module("nixl")
         self._device = arena.tensor.device

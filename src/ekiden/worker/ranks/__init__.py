@@ -1,1 +1,1 @@
-"""A worker of several processes. Rank 0 decides; the others carry out its orders and report facts."""
+"""A worker's processes, of which there may be just one. Rank 0 decides; the others carry out its orders."""

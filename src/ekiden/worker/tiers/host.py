@@ -1,15 +1,15 @@
 """Slots for pages in host memory, and copies between them and the pool."""
 
-import mmap
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ekiden.core.errors import StartupError
+from ekiden.worker.memory.arena import map_host
 
 
 class HostPages:
@@ -19,17 +19,14 @@ class HostPages:
         """`pool` is bytes, a row for each page."""
         self._pool = pool
         try:
-            memory = mmap.mmap(-1, slots * pool.shape[1], flags=mmap.MAP_PRIVATE)
+            self._slots = map_host(size := slots * pool.shape[1]).view(slots, -1)
         except OSError as error:
             raise StartupError(f"too little host memory for host_cache_size: {error}") from None
-        with suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        self._slots = torch.frombuffer(memory, dtype=torch.uint8).view(slots, -1)
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
         # Torch's own allocator would round the size up to a power of two.
         self._runtime: Any = torch.cuda.cudart() if pool.is_cuda else None
-        if self._runtime and int(self._runtime.cudaHostRegister(self._slots.data_ptr(), len(memory), 0)):
-            raise StartupError(f"{len(memory):,} bytes of host memory cannot be locked; lower host_cache_size")
+        if self._runtime and int(self._runtime.cudaHostRegister(self._slots.data_ptr(), size, 0)):
+            raise StartupError(f"{size:,} bytes of host memory cannot be locked; lower host_cache_size")
 
     def view(self, slot: int) -> memoryview:
         return self._slots[slot].numpy().data

@@ -58,9 +58,8 @@ class TierStore:
         self._unsettled: dict[bytes, int] = {}
         self._writes: deque[tuple[Future[bool], bytes, int]] = deque()
         self._loads: dict[Id, Load] = {}
-        self._abandoned: list[
-            Future[list[bytes]]
-        ] = []  # reads of aborted loads; while one hangs, the disk is not asked
+        # The reads of aborted loads. While one hangs, the disk is not asked.
+        self._abandoned: list[Future[list[bytes]]] = []
 
     @property
     def has_disk(self) -> bool:
