@@ -52,6 +52,10 @@ def test_flags_take_either_spelling(options_of):
     assert options == {"max_batch_size": 3, "max_num_tokens": 9, "skip_tokenizer_init": True}
 
 
+def test_a_flag_turns_off_what_is_on_by_default(options_of):
+    assert options_of("--no-enable-chunked-prefill") == {"enable_chunked_prefill": False}
+
+
 def test_a_flag_beats_the_file(options_of):
     yaml = b"dtype: float16\nmax_seq_len: 9\nkv_cache_config: {max_tokens: 64, free_gpu_memory_fraction: 0.2}"
     options = options_of("--dtype", "float32", "--free_gpu_memory_fraction", "0.5", yaml=yaml)
@@ -122,6 +126,16 @@ def test_yaml_as_people_save_it(options_of, encoding):
 def test_a_bad_option_is_named(options_of, arguments, yaml, message):
     with pytest.raises(StartupError, match=message):
         options_of(*arguments, yaml=yaml)
+
+
+@pytest.mark.parametrize(
+    ("yaml", "message"),
+    [("port: 9000", "'port', which can be given only on the command line"), ("context_servers:", "add --server_role")],
+)
+def test_a_file_for_another_program_or_command_is_named_as_such(tmp_path, yaml, message):
+    (path := tmp_path / "options.yaml").write_text(yaml)
+    with pytest.raises(StartupError, match=message):
+        cli.app(["serve", str(tmp_path), "--config", str(path)], standalone_mode=False)
 
 
 def test_help_imports_nothing_heavy():

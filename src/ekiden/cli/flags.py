@@ -14,6 +14,7 @@ import typer
 
 from ekiden.cli.yaml_file import load_yaml, read_yaml
 from ekiden.core.cluster_config import (
+    CLUSTER_SECTIONS,
     FleetOptions,
     FrontOptions,
     RegistryConfig,
@@ -65,9 +66,9 @@ SETTINGS = dict((*all_settings(Options), *all_settings(FleetOptions)))
 _ROUTING_KEYS = ("router", "conditional_disagg_config")  # of no use to a member, which has one worker
 
 
-def flag(name: str, kind: Any, *aliases: str, help: str = "") -> inspect.Parameter:
+def flag(name: str, kind: Any, *aliases: str, help: str = "", on_by_default: bool = False) -> inspect.Parameter:
     """One with no `help` is hidden. It is taken only so that it can be answered by name."""
-    names = [f"--{name}", *aliases]
+    names = [f"--{name}/--no_{name}" if on_by_default else f"--{name}", *aliases]
     annotation = Annotated[kind | None, typer.Option(*names, help=help, hidden=not help)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
@@ -83,8 +84,9 @@ def _help_for(path: str) -> str:
 
 
 def _option_flag(path: str) -> inspect.Parameter:
-    name, *aliases = flag_names(path)
-    return flag(name, SETTINGS[path].flag_type, *(f"--{alias}" for alias in aliases), help=_help_for(path))
+    (name, *others), setting = flag_names(path), SETTINGS[path]
+    aliases = (f"--{other}" for other in others)
+    return flag(name, setting.flag_type, *aliases, help=_help_for(path), on_by_default=setting.default is True)
 
 
 _THEIR_VALUES = """agent_percentage agent_types backend cluster_size context_parallel_size cp_size custom_module_dirs
@@ -130,6 +132,8 @@ def engine_flags(command: Command) -> Command:
         values = read_yaml(config) if config else {}
         if is_server:
             values, arguments["registry"] = _for_member(values, arguments["server_role"])
+        if misplaced := values.keys() & arguments.keys():  # vLLM's files may hold any flag
+            raise StartupError(f"{config} has {min(misplaced)!r}, which can be given only on the command line")
         sources = (values, flags, dict(map(_assignment, arguments.pop("set") or ())))
         values = functools.reduce(overlay, map(translate, sources))
         of_fleet, of_workers = msgspec.to_builtins(split_options(values, FleetOptions))
@@ -168,6 +172,8 @@ def _only(given: Any, checked: Any) -> Any:
 def _for_member(values: dict[str, Any], server_role: str | None) -> tuple[dict[str, Any], RegistryConfig]:
     """A member's file may be the cluster's own, of which it takes the top level and its section."""
     if not server_role:
+        if values.keys() & set(CLUSTER_SECTIONS):
+            raise StartupError("the --config file is a cluster's; add --server_role, or run `ekiden disaggregated`")
         return values, RegistryConfig()
     cluster = parse_cluster(values)
     shared = {key: getattr(cluster.front, key) for key in FrontOptions.__struct_fields__ if key not in _ROUTING_KEYS}

@@ -151,6 +151,9 @@ class _Sections(Struct):
     disagg_cluster: dict[str, Any] | None = None
 
 
+CLUSTER_SECTIONS = _Sections.__struct_fields__
+
+
 class Cluster(NamedTuple):
     """A cluster's file. Workers' options are only those that it names, so that they can be laid over others."""
 
@@ -181,7 +184,7 @@ class Cluster(NamedTuple):
 def parse_cluster(values: Mapping[str, Any]) -> Cluster:
     values = translate(values, NOT_NEEDED_BY_FRONT)
     refuse_unknown(values, [ClusterFrontOptions, Options, _Sections])
-    sections = {name: values.pop(name, None) for name in _Sections.__struct_fields__}
+    sections = {name: values.pop(name, None) for name in CLUSTER_SECTIONS}
     for name, section in sections.items():
         if not isinstance(section, dict | None):
             raise StartupError(f"{name!r} must hold lines of the form 'key: value'")

@@ -54,7 +54,7 @@ def parse(values: Mapping[str, Any], shape: type[S], prefix: str = "") -> S:
 
 
 def refuse_unknown(keys: Iterable[str], shapes: Sequence[type[Struct]], prefix: str = "") -> None:
-    for key in keys:
+    for key in map(str, keys):
         if not any(key in settings(shape) for shape in shapes):
             paths = [path for shape in shapes for path in (*settings(shape), *dict(all_settings(shape))) if path != key]
             misplaced = [path for path in paths if path.endswith(f".{key}")]

@@ -48,4 +48,4 @@ def _watch(process: subprocess.Popen[bytes], order: bytes, rank: int, give_up: C
         process.stdin.flush()
     finally:
         code = process.wait()
-        give_up(f"rank {rank} " + (f"ended on {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"))
+        give_up(f"rank {rank} " + (f"ended on signal {-code}" if code < 0 else f"exited with {code}"))
