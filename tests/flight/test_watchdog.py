@@ -101,7 +101,7 @@ def test_a_worker_that_hangs_or_crashes_leaves_stacks_and_its_request_moves(serv
     assert f" in {fault}\n" in server.log() and f"ekiden inspect {Path(worker['file']).parent}" in server.log()
     assert "987654321" not in worker["ending"] + worker["stacks"]
     if fault != "fail":
-        assert " in follow_launcher\n" in worker["stacks"]  # another thread
+        assert " in _follow\n" in worker["stacks"]  # another thread
 
 
 def test_a_healthy_worker_cancels_the_timers_second_stage_however_long_its_timeout():

@@ -188,7 +188,7 @@ def serve(launch):
     poller = zmq.Poller()
     poller.register(socket, zmq.POLLIN)
     poller.register(0, zmq.POLLIN)
-    print(msgspec.json.encode(Ready()).decode(), flush=True)
+    print(msgspec.json.encode(Ready(script.tcp_port)).decode(), flush=True)
     while 0 not in dict(poller.poll(0 if script.running else None)):
         while socket.poll(0):
             front, message = socket.recv_multipart()

@@ -61,7 +61,7 @@ class Loading(Struct, tag=True):
 
 
 class Ready(Struct, tag=True):
-    pass
+    tcp_port: int = 0  # as in `WorkerInfo`
 
 
 class Failed(Struct, tag=True):

@@ -17,7 +17,7 @@ from weakref import WeakSet
 import msgspec
 
 from ekiden.core.errors import StartupError
-from ekiden.core.messages import Failed, Launch, Loading, StartupReport
+from ekiden.core.messages import Failed, Launch, Loading, Ready, StartupReport
 from ekiden.flight import runs
 from ekiden.flight.reader import last_words
 
@@ -59,7 +59,7 @@ class WorkerProcess:
         _lifelines().add(self._orders)
         self._reports = cast(IO[bytes], self._process.stdout)
         self._socket_folder = ""
-        self._ready = False
+        self._ready, self.tcp_port = False, 0
 
     @property
     def address(self) -> str:
@@ -84,8 +84,8 @@ class WorkerProcess:
                         on_progress(loading)
                     case Failed(message):
                         raise StartupError(message)
-                    case _:
-                        self._ready = True
+                    case Ready(tcp_port):
+                        self._ready, self.tcp_port = True, tcp_port
                         return
         raise StartupError(f"the worker {await self.kill()} while starting")
 

@@ -54,7 +54,7 @@ def serve(lifeline: Lifeline, reports_fd: int, recorder: WorkerRecorder) -> None
     recorder.describe(id=worker.info.id, role=launch.role, device=worker.info.device)
     start_watchdog(recorder, worker.runner.ops.progress, launch.options.watchdog_timeout_sec)
     lifeline.last_act = worker.wait_for_disk
-    report(Ready())
+    report(Ready(worker.info.tcp_port))
     server.run()
 
 

@@ -2,15 +2,12 @@
 
 import asyncio
 
-import msgspec
 import ray
-import zmq
-import zmq.asyncio
 from msgspec import structs
 
 from ekiden.core.cluster_config import Address
 from ekiden.core.errors import StartupError
-from ekiden.core.messages import Hello, Launch, Peering, Reply, Share, WorkerInfo
+from ekiden.core.messages import Launch, Peering, Share
 from ekiden.front.launch import WorkerProcess
 from ekiden.front.model import find_model
 from ekiden.front.placement.local import with_files
@@ -35,7 +32,7 @@ class Keeper:
         host = await self.host()
         self._process.load(structs.replace(launch, share=_share(), peering=Peering(host=host, key=cluster_key)))
         await self._process.wait_ready(lambda loading: None)
-        return f"tcp://{Address(host, await self._ask_port())}"
+        return f"tcp://{Address(host, self._process.tcp_port)}"
 
     async def watch(self) -> None:
         """Returns when the worker, which is ready, has ended."""
@@ -49,20 +46,6 @@ class Keeper:
 
     async def close(self) -> None:
         self._process.close()
-
-    async def _ask_port(self) -> int:
-        with zmq.asyncio.Context() as context, context.socket(zmq.DEALER) as socket:
-            socket.linger = 0
-            socket.connect(self._process.address)
-            await socket.send(msgspec.msgpack.encode([Hello()]))
-            answer = asyncio.ensure_future(socket.recv())
-            with self._process.when_readable(answer.cancel):
-                await asyncio.wait([answer])
-            if answer.cancelled():
-                raise StartupError(f"the worker {await self._process.kill()} while starting")
-        info = msgspec.msgpack.decode(answer.result(), type=Reply)
-        assert isinstance(info, WorkerInfo) and info.tcp_port
-        return info.tcp_port
 
 
 def _share() -> Share:
