@@ -19,6 +19,7 @@ import numpy as np
 from ekiden import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OPTIONS = {"device": "cpu", "speculative_config": {"max_draft_len": 0}}  # random prompts would flatter a drafter
 PROMPT_TOKENS = 4096
 # In D3 this many prompts arrive, each after the stream has gained `ARRIVAL_TOKENS` more.
 ARRIVALS, ARRIVAL_TOKENS = 3, 32
@@ -62,11 +63,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--repeats", type=int, default=3)
     repeats = parser.parse_args().repeats
-    with LLM(MODEL, device="cpu", prefill=1, decode=1, cpu_threads=1) as pair:
-        with LLM(MODEL, device="cpu", cpu_threads=1) as single:
+    with LLM(MODEL, prefill=1, decode=1, cpu_threads=1, **OPTIONS) as pair:
+        with LLM(MODEL, cpu_threads=1, **OPTIONS) as single:
             alone, split = compare(first_token_ms, single, pair, repeats)
         print(f"D2  first token: one worker {alone:.0f} ms, a pair {split:.0f} ms: {split / alone:.2f}x as long")
-        with LLM(MODEL, device="cpu", cpu_threads=2) as single:
+        with LLM(MODEL, cpu_threads=2, **OPTIONS) as single:
             alone, split = compare(p99_gap_ms, single, pair, repeats)
         print(f"D3  p99 gap: one worker {alone:.0f} ms, a pair {split:.0f} ms: {alone / split:.1f}x shorter")
         [reader] = [worker for worker in pair.cluster_info()["workers"] if worker["role"] == "generation"]

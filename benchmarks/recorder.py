@@ -70,7 +70,9 @@ def main():
         from huggingface_hub import hf_hub_download
 
         config = Path(hf_hub_download(arguments.model, "config.json"))
-    options = parse_options({"load_format": "dummy", "max_num_tokens": 64, "kv_cache_config": {"max_tokens": 4096}})
+    sizes = {"max_num_tokens": 64, "kv_cache_config": {"max_tokens": 4096}}
+    # With drafts the request would end early, and leave idle steps to be timed.
+    options = parse_options({"load_format": "dummy", "speculative_config": {"max_draft_len": 0}, **sizes})
     launch = Launch(str(config.parent), parse_spec(json.loads(config.read_text())), options, "", 0)
     with tempfile.TemporaryDirectory() as folder:
         os.environ[ROOT_VARIABLE] = folder
