@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from ekiden import SamplingParams, StartupError
+from ekiden import RequestError, SamplingParams, StartupError
 from ekiden.core.config import Options
 from ekiden.core.messages import Finished
 from ekiden.front.chat.conversation import Conversation
@@ -259,6 +259,29 @@ def test_which_calls_a_grammar_allows(load, family):
     assert [allows(model, text, **strict) for text in (good, thoughts + "Just text.", bad)] == [True, True, False]
     guided = {"guide": {"json": {"type": "integer"}}}
     assert [allows(model, text, **guided) for text in (good, thoughts + "12", thoughts + "x")] == [True, True, False]
+
+
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_the_model_is_shown_all_tools_and_can_call_only_the_allowed(load, family, mode):
+    model, fields = load(family), allowed(mode, "time")
+    assert prompt_of(model, **fields).tokens == prompt_of(model).tokens
+    thoughts, syntax = "a</think>\n\n" if family == "thinker" else "", prompt_of(model).form.syntax
+    replies = syntax.write(BOTH[1:]), syntax.write(BOTH[:1]), "Just text."
+    assert [allows(model, thoughts + reply, **fields) for reply in replies] == [True, False, mode == "auto"]
+
+
+@pytest.mark.parametrize(
+    "fields", [allowed("auto", "other"), allowed("required"), {"tool_choice": {"type": "allowed_tools"}}]
+)
+def test_allowed_tools_that_cannot_be_met_are_refused(load, fields):
+    with pytest.raises(RequestError, match="tool_choice"):
+        prompt_of(load("qwen"), **fields)
 
 
 @pytest.mark.parametrize(("family", "opening"), [("qwen", "<think>\n"), ("thinker", "")])

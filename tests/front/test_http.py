@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from ekiden import SamplingParams
+from tests.front import helpers
 from tests.front.helpers import (
     BOS,
     CONFIG_EOS,
@@ -77,6 +78,27 @@ def test_a_streamed_completion_equals_the_whole_one(client, fields):
         assert [part.finish_reason for part in own] == [None] * (len(own) - 1) + [whole.finish_reason]
         for name, column in whole.logprobs:
             assert [entry for part in own for entry in getattr(part.logprobs, name)] == column
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_chunks_of_text_alone_join_to_the_whole_reply(client, n):
+    fields = {"prompt": f'{TEXT} "\0\\', "max_tokens": 2000, "n": n, "extra_body": {"verbosity": "low"}}
+    whole, chunks = complete(client, **fields), list(complete(client, stream=True, **fields))
+    assert len({(chunk.id, chunk.created, chunk.model, chunk.object) for chunk in chunks}) == 1
+    for choice in whole.choices:
+        parts = [part for chunk in chunks for part in chunk.choices if part.index == choice.index]
+        assert len(parts) > 2 and "".join(part.text for part in parts) == choice.text
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["length"]
+
+
+def test_tokens_pile_up_for_a_client_that_falls_behind(shared_model, tmp_path):
+    name = "n" * 120_000  # it is in every chunk, so a few of them fill the sockets' buffers
+    with helpers.serve(helpers.SCRIPTED_EKIDEN, tmp_path, shared_model, "--served-model-name", name) as server:
+        chunks = server.stream("/v1/completions", {"prompt": [9, 8], "max_tokens": 4000, **IDS})
+        eventually(lambda: server.worker()["generated_tokens"] == 4000)
+        parts = [chunk["choices"][0]["token_ids"] for chunk in chunks]
+    assert [token for part in parts for token in part] == [9, 8] * 2000
+    assert max(map(len, parts)) > 500
 
 
 def test_a_streamed_chat_equals_the_whole_one(client):

@@ -1,11 +1,13 @@
 """The Python API, on the scripted worker."""
 
 import asyncio
+import gc
 import io
 import math
 import signal
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -195,6 +197,18 @@ def test_a_failed_request_raises_and_cancels_its_batch(llm, salt, error):
     with pytest.raises(error):
         list(llm.generate_async([9], streaming=True, cache_salt=salt))
     eventually(lambda: running(llm) == 0)
+
+
+def test_a_finished_request_is_freed_without_the_collector(llm):
+    gc.disable()
+    try:
+        result = weakref.ref(llm.generate([9]))
+        eventually(lambda: result() is None, timeout_sec=10)
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+    llm.generate([9])
+    assert gc.isenabled()
 
 
 def test_a_batch_is_checked_whole_and_sent_as_one_message(llm, shared_model):

@@ -127,6 +127,7 @@ PARTS = [
     ("response_format", "good", "bad"),
     [
         ({"type": "json_object"}, ['{"a": [1]}', '{\n  "a": 1\n}'], ["[]", '{"a":   1}', "{\n\n}", "{} "]),
+        ({"type": "json_schema", "json_schema": {"name": "it", "strict": True}}, ['{"a": [1]}'], ["[]"]),
         (schema(TREE), ['{"kids": [{"kids": []}]}'], ['{"kids": [{}]}']),
         (
             schema({"type": "integer", "minimum": 2**53 + 1, "maximum": 2**63 - 1}),

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from ekiden import RequestError, SamplingParams
+from ekiden.core.errors import StartupError
 from ekiden.core.messages import Sampling, Submit
 from ekiden.front.choice import Choice
 from ekiden.front.text.tokenizer import Tokenizer
@@ -124,6 +125,13 @@ def test_where_the_template_comes_from(tmp_path):
     (folder / "mine.jinja").write_text("mine")
     assert render(folder, str(folder / "mine.jinja")) == "mine"
     assert render(folder, "inline {{ bos_token }}") == "inline <s>"
+
+
+def test_an_empty_template_is_refused_at_the_start(model):
+    (model / "empty.jinja").touch()
+    for given in ("", str(model / "empty.jinja")):
+        with pytest.raises(StartupError, match="'chat_template' is empty"):
+            Tokenizer(model, given)
 
 
 def test_templates_run_in_a_sandbox(model):

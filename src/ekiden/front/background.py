@@ -7,12 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import TypeVar
 
 from ekiden.core.errors import WorkerError
 from ekiden.front.choice import Choice
 from ekiden.front.fleet import Fleet
 from ekiden.front.front import SHUT_DOWN, Front
 from ekiden.front.model import Model
+
+T = TypeVar("T")
 
 
 class BackgroundFront:
@@ -41,6 +44,12 @@ class BackgroundFront:
         if not self._call(self.front.submit, choices):
             raise WorkerError(SHUT_DOWN)
 
+    def wait_until_sent(self) -> None:
+        """The front sends in the turn of its loop after the one that took the requests."""
+        sent = threading.Event()
+        if self._call(self._loop.call_soon, sent.set):
+            sent.wait()
+
     def cancel(self, choices: list[Choice]) -> None:
         self._call(self.front.cancel, choices)
 
@@ -66,10 +75,10 @@ class BackgroundFront:
             with suppress(RuntimeError):  # the user has closed that loop
                 loop.call_soon_threadsafe(_complete, waiters)
 
-    def _call(self, method: Callable[[list[Choice]], None], choices: list[Choice]) -> bool:
+    def _call(self, method: Callable[[T], object], argument: T) -> bool:
         with self._closing:
             if not self._closed:
-                self._loop.call_soon_threadsafe(method, choices)
+                self._loop.call_soon_threadsafe(method, argument)
             return not self._closed
 
     def _run(self, fleet: Fleet) -> None:

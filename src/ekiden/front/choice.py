@@ -58,7 +58,7 @@ class Choice(Request):
         ends_here = bool(params.stop) or (form is not None and form.ends_at_first_call)
         super().__init__(submit, conversation, incremental=streaming or ends_here)
         self.params, self.draft = params, draft
-        self.listener: Callable[[Choice], None] = lambda choice: None  # called when there is something to `take`
+        self.listener: Callable[[Choice], None] = _ignore  # called when there is something to `take`
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.error: EkidenError | None = None
@@ -103,12 +103,13 @@ class Choice(Request):
                 self._reader.end(cut=ending != "stop" or self._found_end)
             self.finish_reason = self._judge_stop() if ending == "stop" else ending
             self.decode_ms = (time.monotonic() - self.started_sec) * 1000 if self.started_sec else 0.0
-        if ending or self._streaming:
+            self._tell_last()
+        elif self._streaming:
             self.listener(self)
 
     def fail(self, error: EkidenError) -> None:
         self.error, self.finish_reason = error, "error"
-        self.listener(self)
+        self._tell_last()
 
     def take(self) -> Delta:
         start, self._taken = self._taken, len(self.tokens)
@@ -118,6 +119,11 @@ class Choice(Request):
             delta.text, delta.reasoning = reader.answer.take(), reader.reasoning.take()
             delta.calls = reader.calls.take()
         return delta
+
+    def _tell_last(self) -> None:
+        """A listener holds its choices, and that cycle would leave every request to the garbage collector."""
+        listener, self.listener = self.listener, _ignore
+        listener(self)
 
     def _judge_stop(self) -> FinishReason:
         """Only an output that meets its grammar, and whose calls are whole, may say that it has stopped."""
@@ -145,6 +151,10 @@ class Choice(Request):
         self._emit(stops.feed(piece, armed=self._decoded > self.submit.sampling.min_tokens) if stops else piece)
         self._found_end = bool((stops and stops.found) or (reader and reader.has_enough))
         return self._found_end
+
+
+def _ignore(choice: Choice) -> None:
+    pass
 
 
 def slowest_timings(choices: list[Choice]) -> Timings:

@@ -1,13 +1,15 @@
 """`LLM`, the Python API."""
 
+import gc
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
+from itertools import repeat
 from numbers import Integral
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar, overload
 
 from msgspec import structs
 
@@ -29,6 +31,7 @@ from ekiden.front.results import RequestOutput
 from ekiden.front.status import cluster_info
 from ekiden.front.text.tokenizer import TOKENIZER_FILES
 
+T = TypeVar("T")
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = RequestParams | Sequence[RequestParams] | None
@@ -170,32 +173,40 @@ class LLM:
     def _encode_chat(self, template_options: dict[str, Any], messages: Any, _: SamplingParams) -> Prompt:
         return encode_chat(self._model, convert({"messages": messages, **template_options}, Conversation))
 
+    def _check_params(self, given: Any) -> tuple[SamplingParams, RequestParams]:
+        model, params = self._model, as_params(given)
+        return params, to_request(params, model.sampling_defaults if model.options.generation_config == "auto" else {})
+
     def _prepare(
-        self, given: Any, encode: Encoder, params: Any, scheduling: Sequence[Any], streaming: bool
+        self, prompt: Prompt, params: RequestParams, scheduling: Scheduling, streaming: bool
     ) -> tuple[RequestOutput, list[Choice]]:
-        model, params = self._model, as_params(params)
-        prompt = encode(given, params)
-        checked = to_request(params, model.sampling_defaults if model.options.generation_config == "auto" else {})
-        choices = self._background.front.prepare(prompt, checked, _parse_scheduling(*scheduling), streaming)
+        choices = self._background.front.prepare(prompt, params, scheduling, streaming)
         return RequestOutput(self._background, prompt, choices, streaming), choices
 
     def _start(
         self, prompt: Any, encode: Encoder, params: Any, scheduling: Sequence[Any], streaming: bool
     ) -> RequestOutput:
-        result, choices = self._prepare(prompt, encode, params, scheduling, streaming)
+        given, checked = self._check_params(params)
+        result, choices = self._prepare(encode(prompt, given), checked, _parse_scheduling(*scheduling), streaming)
         self._background.submit(choices)
         return result
 
     def _run(
         self, prompts: Sequence[Any], encode: Encoder, params: Any, scheduling: Sequence[Any], show_bar: bool
     ) -> list[RequestOutput]:
-        named = zip(("sampling_params", *Scheduling.__struct_fields__), (params, *scheduling), strict=True)
-        rows = zip(prompts, *(_one_each(name, value, len(prompts)) for name, value in named), strict=True)
-        prepared = [self._prepare(row[0], encode, row[1], row[2:], streaming=False) for row in rows]
-        results = [result for result, _ in prepared]
-        choices = [choice for _, own in prepared for choice in own]
+        named = dict(zip(Scheduling.__struct_fields__, scheduling, strict=True))
+        all_params = _one_each(self._check_params, {"sampling_params": params}, len(prompts))
+        rows = zip(prompts, all_params, _one_each(_parse_scheduling, named, len(prompts)), strict=True)
+        results: list[RequestOutput] = []
+        choices: list[Choice] = []
         try:
-            self._background.submit(choices)
+            with _collector_paused():
+                for prompt, (given, checked), place in rows:
+                    result, own = self._prepare(encode(prompt, given), checked, place, streaming=False)
+                    results.append(result)
+                    choices += own
+                self._background.submit(choices)
+                self._background.wait_until_sent()
             _wait_for_all(results, choices, show_bar)
         except BaseException:  # Ctrl-C included
             self._background.cancel(choices)
@@ -209,12 +220,27 @@ def _parse_scheduling(priority: Any, cache_salt: Any, conversation: Any) -> Sche
     return convert(values, Scheduling)
 
 
-def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
-    if not isinstance(value, list | tuple):
-        return [value] * count
-    if len(value) != count:
-        raise RequestError(f"'{name}' has {len(value)} entries for {count} prompts", name)
-    return value
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large batch makes no garbage, but would set off collections while the device waits for work."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _one_each(check: Callable[..., T], arguments: dict[str, Any], count: int) -> list[T]:
+    """Each argument is one value, or a list with one a prompt. What all prompts share is checked only once."""
+    lists = {name: value for name, value in arguments.items() if isinstance(value, list | tuple)}
+    for name, values in lists.items():
+        if len(values) != count:
+            raise RequestError(f"'{name}' has {len(values)} entries for {count} prompts", name)
+    if not lists:
+        return [check(*arguments.values())] * count
+    return list(map(check, *(lists.get(name, repeat(value)) for name, value in arguments.items())))
 
 
 def _wait_for_all(results: list[RequestOutput], choices: list[Choice], show_bar: bool) -> None:

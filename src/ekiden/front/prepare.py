@@ -100,7 +100,7 @@ def constrain(choices: Sequence[Choice]) -> None:
 
 def check_token_ids(model: Model, tokens: Sequence[int], param: str) -> None:
     size = model.spec.vocab_size
-    for token in (min(tokens, default=0), max(tokens, default=0)):
+    for token in (min(tokens), max(tokens)) if tokens else ():
         if not 0 <= token < size:
             raise RequestError(f"'{param}' holds token id {token}; the model's ids run from 0 to {size - 1}", param)
 

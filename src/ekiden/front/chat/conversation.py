@@ -1,6 +1,6 @@
 """A chat as a user gives it."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -58,10 +58,30 @@ class _Tool(Struct):
     type: Literal["function"] = "function"
 
 
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class Calling(NamedTuple):
+    """What `tool_choice` leaves the model, as the last fields of a `Form`."""
+
+    functions: dict[str, Function]
+    must_call: bool
+    parallel: bool
+    barred: bool
+
+
 class Conversation(Struct, kw_only=True, forbid_unknown_fields=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
     tools: Annotated[list[dict[str, Any]], Meta(max_length=1024)] | None = None  # templates get them as they came
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
@@ -69,19 +89,27 @@ class Conversation(Struct, kw_only=True, forbid_unknown_fields=True):
     add_special_tokens: bool = False  # the template writes them
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def callable_functions(self) -> dict[str, Function]:
-        """Those that `tool_choice` leaves the model, by name."""
+    def calling(self) -> Calling:
         tools = convert_field(self.tools or [], list[_Tool], "tools")
         functions = {tool.function.name: tool.function for tool in tools}
         if len(functions) < len(tools):
             raise RequestError("two of the 'tools' have the same name", "tools")
-        if isinstance(self.tool_choice, _Tool):
-            if (name := self.tool_choice.function.name) not in functions:
-                raise RequestError(f"'tool_choice' names {name!r}, which is not among the 'tools'", "tool_choice")
-            return {name: functions[name]}
-        if self.tool_choice == "required" and not functions:
+        parallel = self.parallel_tool_calls
+        match self.tool_choice:
+            case str(mode):
+                names, must_call = [] if mode == "none" else list(functions), mode == "required"
+            case _ToolChoice("function", Function(name)):  # a named tool is called once
+                names, must_call, parallel = [name], True, False
+            case _ToolChoice("allowed_tools", _, _AllowedTools(mode, allowed)):
+                names, must_call = [tool.function.name for tool in allowed], mode == "required"
+            case _ToolChoice(kind):
+                raise RequestError(f"a 'tool_choice' of type {kind!r} needs {kind!r}", "tool_choice")
+        if unknown := [name for name in names if name not in functions]:
+            raise RequestError(f"'tool_choice' names {unknown[0]!r}, which is not among the 'tools'", "tool_choice")
+        if must_call and not names:
             raise RequestError("'tool_choice' is 'required', but there are no 'tools'", "tool_choice")
-        return {} if self.tool_choice == "none" else functions
+        left = {name: functions[name] for name in names}
+        return Calling(left, must_call, parallel, barred=0 < len(left) < len(functions))
 
     def variables(self) -> dict[str, Any]:
         """For the template."""

@@ -1,7 +1,6 @@
 """How one model is spoken to: what its template can do, and how it writes calls and reasoning."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -56,8 +55,8 @@ class Dialect:
         continues = conversation.continue_final_message
         if continues and conversation.add_generation_prompt:
             raise RequestError("add_generation_prompt rules out continue_final_message", "continue_final_message")
-        functions = conversation.callable_functions()
-        tools = (conversation.tools or []) if functions else []
+        calling = conversation.calling()
+        tools = (conversation.tools or []) if calling.functions else []
         messages = conversation.messages
         if not self._knows_developers:  # the template would drop the message, or name a role unknown to the model
             messages = [structs.replace(one, role="system") if one.role == "developer" else one for one in messages]
@@ -72,12 +71,9 @@ class Dialect:
         opens_reply = conversation.add_generation_prompt is not False and not continues
         prompt = self._template.render(plain, tools or None, opens_reply, continues, variables)
         thinking = self._thinking_after(prompt, messages[-1].text() if continues else "", variables)
-        if thinking == "off" and not functions:
+        if thinking == "off" and not calling.functions:
             return prompt, None
-        form = Form(thinking, self._syntax, functions, False, conversation.parallel_tool_calls)
-        if conversation.tool_choice not in ("auto", "none"):  # a named tool is called once
-            form = replace(form, must_call=True, parallel=form.parallel and conversation.tool_choice == "required")
-        return prompt, form
+        return prompt, Form(thinking, self._syntax, *calling)
 
     @cached_property
     def _has_native_tools(self) -> bool:

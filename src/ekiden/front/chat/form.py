@@ -20,10 +20,11 @@ class Form:
     functions: dict[str, Function]  # that the model may call
     must_call: bool
     parallel: bool
+    barred: bool  # it is also shown tools that it may not call
 
     @property
     def constrains_calls(self) -> bool:
-        return self.must_call or any(function.strict for function in self.functions.values())
+        return self.must_call or self.barred or any(function.strict for function in self.functions.values())
 
     @property
     def ends_at_first_call(self) -> bool:

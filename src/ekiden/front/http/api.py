@@ -1,5 +1,6 @@
 """What each POST route makes of its body. Nothing here touches the event loop, so long bodies can go to a thread."""
 
+from functools import cached_property
 from pathlib import PurePath
 
 from msgspec import structs
@@ -18,6 +19,7 @@ from ekiden.front.http.bodies import (
     TokenizeFields,
 )
 from ekiden.front.http.errors import UnknownModelError
+from ekiden.front.http.logprobs import Spellings
 from ekiden.front.http.relay import PARAM, Relay
 from ekiden.front.http.replies import ChatReply, CompletionReply, Json, Reply
 from ekiden.front.model import Model
@@ -38,6 +40,10 @@ class Api:
     def _model(self) -> Model:
         return self._front.model
 
+    @cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self._model.tokenizer)
+
     def completion(self, raw: bytes) -> Reply:
         body = self._open(raw)
         params = body.take_completion_params(self._model.sampling_defaults)
@@ -54,7 +60,7 @@ class Api:
             scored = structs.replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
         choices = self._choices(body, prompts, scored, scheduling, delivery)
         echoes = list(map(self._text_of, prompts)) if fields.echo else None
-        reply = CompletionReply(self._model.name, self._model.tokenizer, choices, params, delivery, echoes=echoes)
+        reply = CompletionReply(self._model.name, self._spellings, choices, params, delivery, echoes=echoes)
         return self._arrange(half, reply)
 
     def chat(self, raw: bytes) -> Reply:
@@ -66,7 +72,7 @@ class Api:
         prompt = encode_chat(self._model, conversation)
         prompt = given[0]._replace(form=prompt.form) if given else prompt
         choices = self._choices(body, [prompt], params, scheduling, delivery)
-        return self._arrange(half, ChatReply(self._model.name, self._model.tokenizer, choices, params, delivery))
+        return self._arrange(half, ChatReply(self._model.name, self._spellings, choices, params, delivery))
 
     def tokenize(self, raw: bytes) -> Json:
         body = self._open(raw)
@@ -87,7 +93,7 @@ class Api:
 
     def _open(self, raw: bytes) -> Body:
         body, name = Body(raw), self._model.name
-        if body.model not in (None, "", name, PurePath(name).name):
+        if body.model not in (None, "", name) and body.model != PurePath(name).name:
             raise UnknownModelError(f"unknown model {body.model!r:.100}; this server has {name!r}", "model")
         return body
 

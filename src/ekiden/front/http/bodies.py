@@ -24,10 +24,12 @@ S = TypeVar("S", bound=Struct)
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default; a chat has none
 MAX_NESTING = 64
+_WRAPPER_KEYS = {"name", "description", "strict", "schema"}  # of OpenAI's `json_schema`
 
-# Bookkeeping for hosted services, which changes no reply.
+# Bookkeeping for hosted services, and a hint that only their models were trained to take.
 _HARMLESS = frozenset(
     {"metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"}
+    | {"verbosity"}
 )
 
 # The feature that a field asks for, and the values that leave it off.
@@ -192,6 +194,8 @@ def _guide_of(values: Any) -> dict[str, Any] | None:
             return None
         case "json_schema":  # OpenAI wraps the schema, and TensorRT-LLM also takes it bare
             wrapper = needed("json_schema")
+            if "name" in wrapper and wrapper.get("schema") is None and wrapper.keys() <= _WRAPPER_KEYS:
+                return {"json_object": True}
             return {"json": convert_field(wrapper.get("schema", wrapper), dict[str, Any], "response_format")}
         case "json_object" if asked.schema is None:
             return {"json_object": True}

@@ -1,8 +1,8 @@
 """Choices as OpenAI's replies and chunks."""
 
+import secrets
 import sys
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
@@ -13,9 +13,8 @@ import msgspec
 from ekiden.front.chat.calls import CallDelta
 from ekiden.front.choice import Choice, Delta, slowest_timings
 from ekiden.front.http.bodies import Delivery
-from ekiden.front.http.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
+from ekiden.front.http.logprobs import CompletionLogprobs, Spellings, chat_logprobs, prompt_logprobs
 from ekiden.front.params import SamplingParams
-from ekiden.front.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
@@ -35,14 +34,14 @@ class Reply(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, model: str, tokenizer: Tokenizer | None, choices: list[Choice], params: SamplingParams, delivery: Delivery
+        self, model: str, spellings: Spellings, choices: list[Choice], params: SamplingParams, delivery: Delivery
     ) -> None:
         self.choices, self.delivery = choices, delivery
         self.amend: Callable[[Json], None] = lambda whole: None  # may add to a reply that is not streamed
         self.most_cached_tokens = sys.maxsize
-        self._tokenizer, self._params = tokenizer, params
+        self._spellings, self._params = spellings, params
         self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if delivery.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,
@@ -106,7 +105,7 @@ class Reply(ABC):
             if delta.first:
                 entry["prompt_token_ids"] = choice.submit.tokens
         if delta.first and (top := self._params.prompt_logprobs) is not None:
-            entry["prompt_logprobs"] = prompt_logprobs(self._tokenizer, choice.submit.tokens, choice.prompt_scores, top)
+            entry["prompt_logprobs"] = prompt_logprobs(self._spellings, choice.submit.tokens, choice.prompt_scores, top)
         return entry
 
     def _usage(self) -> Json:
@@ -133,7 +132,7 @@ class ChatReply(Reply):
         if delta.calls:
             message["tool_calls"] = list(map(self._call, delta.calls))
         wanted = self._params.logprobs is not None
-        logprobs = chat_logprobs(self._tokenizer, delta.tokens, delta.scores) if wanted else None
+        logprobs = chat_logprobs(self._spellings, delta.tokens, delta.scores) if wanted else None
         return {"delta" if self.delivery.stream else "message": message, "logprobs": logprobs}
 
     def _call(self, delta: CallDelta) -> Json:
@@ -154,7 +153,7 @@ class CompletionReply(Reply):
         self._logprobs = []
         if (top := self._params.logprobs) is not None:
             skip = self._params.skip_special_tokens
-            self._logprobs = [CompletionLogprobs(self._tokenizer, top, skip) for _ in self.choices]
+            self._logprobs = [CompletionLogprobs(self._spellings, top, skip) for _ in self.choices]
 
     def _content(self, index: int, delta: Delta) -> Json:
         echo = self._echoes[index // self._params.n] if self._echoes and delta.first else None

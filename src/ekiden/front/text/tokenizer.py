@@ -64,7 +64,6 @@ class Tokenizer:
         # Some decoders drop the space that opens a text. Output continues a prompt, so it is decoded after these.
         self.lead_in = self.encode("a", add_special_tokens=False)
         self._lead_in_chars = len(self.decode(self.lead_in, skip_special_tokens=False))
-        self._bytes: dict[int, bytes] = {}
         self._is_byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
         self.known_texts: dict[int, str] = {}  # of tokens that stand alone, as streams come upon them
 
@@ -98,10 +97,8 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What one token adds to a text, which may be part of a character."""
-        if token not in self._bytes:
-            text = self.decode_continuation([token], skip_special_tokens=False)
-            self._bytes[token] = _raw_bytes(self.backend.id_to_token(token)) if REPLACEMENT in text else text.encode()
-        return self._bytes[token]
+        text = self.decode_continuation([token], skip_special_tokens=False)
+        return _raw_bytes(self.backend.id_to_token(token)) if REPLACEMENT in text else text.encode()
 
 
 def _raw_bytes(piece: str) -> bytes:
@@ -138,7 +135,11 @@ def _special_tokens(folder: Path) -> dict[str, str]:
 
 def _template_sources(folder: Path, config: _Config, override: str | None) -> dict[str, str]:
     if override is not None:
-        return {"default": override if re.search(r"\{[{%]", override) else read_text(Path(override).expanduser())}
+        is_path = override.strip() and not re.search(r"\{[{%]", override)
+        source = read_text(Path(override).expanduser()) if is_path else override
+        if not source.strip():
+            raise StartupError(f"the option 'chat_template' is empty, or names an empty file: {override!r}")
+        return {"default": source}
     if (folder / "chat_template.jinja").exists():
         return {"default": read_text(folder / "chat_template.jinja")}
     if isinstance(config.chat_template, list):

@@ -23,7 +23,7 @@ class Grammar:
     """One request's place in its grammar. It lasts as long as the request, through preemptions too."""
 
     def __init__(self, compiled: Compiled, request: Submit) -> None:
-        self._compiled, self.vocabulary = compiled, compiled.vocabulary
+        self.compiled, self.vocabulary = compiled, compiled.vocabulary
         self.length = len(request.tokens)
         self.error: str | None = None  # once it is set, the masks mean nothing and the request must end
         self.followed_drafts = 0  # of the latest; the masks after more than these are only filler
@@ -66,9 +66,9 @@ class Grammar:
         """Another request may have spoilt the lexer. The fault is this one's only if it recurs on an unused one."""
         renewed = False
         while self._matcher.is_error() and not (renewed or self.error):
-            if renewed := self._renewals == self._compiled.renewals:
-                self._compiled.renew()
-            self._matcher, self._renewals, self._consumed = self._compiled.copy(), self._compiled.renewals, 0
+            if renewed := self._renewals == self.compiled.renewals:
+                self.compiled.renew()
+            self._matcher, self._renewals, self._consumed = self.compiled.copy(), self.compiled.renewals, 0
             if self._compute(masks, self.catch_up(), self.length):
                 return
         cause = explain(self._matcher) or "it needs a token that the model does not have"
@@ -115,7 +115,9 @@ def next_masks(grammars: Collection[tuple[Grammar, Sequence[int]]]) -> Ints:
     vocabulary = next(iter(grammars))[0].vocabulary
     starts = list(accumulate((1 + len(drafts) for _, drafts in grammars), initial=0))
     masks = np.empty((starts.pop(), vocabulary.words), np.int32)
-    vocabulary.fill(masks, [(grammar.catch_up(), row) for (grammar, _), row in zip(grammars, starts, strict=True)])
+    # Each thread takes a run of the list, and would wait for any other that is using the same lexer.
+    rows = sorted(zip(grammars, starts, strict=True), key=lambda entry: id(entry[0][0].compiled))
+    vocabulary.fill(masks, [(grammar.catch_up(), row) for (grammar, _), row in rows])
     for (grammar, drafts), row in zip(grammars, starts, strict=True):
         grammar.finish(masks[row : row + 1 + len(drafts)], drafts)
     return masks
