@@ -15,10 +15,11 @@ from statistics import median
 
 import servers
 import uvloop
-from wide import model_folder, processor_sec, prompt, raise_file_limit, serve_command
+from wide import model_folder, processor_sec, prompt, serve_command
 
 from ekiden import cli
 from ekiden.front import launch
+from ekiden.front.http.server import raise_file_limit
 from ekiden.tools.bench.workload import Workload
 from tests.front import scripted_worker
 
@@ -52,12 +53,16 @@ async def carry(folder: str, offered: int, repeats: int) -> str:
     async with servers.serving("front", Workload(1, 1, 1, 1)) as (server, front):
         for _ in range(repeats):
             before_sec = processor_sec(front)
-            timings = await asyncio.gather(*(server.complete(servers.MODEL, prompt(64), tokens) for _ in range(STREAMS)))
+            timings = await asyncio.gather(
+                *(server.complete(servers.MODEL, prompt(64), tokens) for _ in range(STREAMS))
+            )
             seconds = max(one.arrivals[-1] for one in timings) - min(one.arrivals[0] for one in timings)
             chunks = sum(len(one.arrivals) for one in timings)
             runs.append((STREAMS * tokens / seconds, chunks / seconds, (processor_sec(front) - before_sec) / seconds))
     rate, chunk_rate, busy = map(median, zip(*runs, strict=True))
-    return f"offered {offered:,}: {rate:,.0f} tokens and {chunk_rate:,.0f} chunks a second; the front is {busy:.0%} busy"
+    return (
+        f"offered {offered:,}: {rate:,.0f} tokens and {chunk_rate:,.0f} chunks a second; the front is {busy:.0%} busy"
+    )
 
 
 def main() -> None:

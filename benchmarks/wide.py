@@ -10,12 +10,11 @@ import argparse
 import asyncio
 import json
 import random
-import resource
 import string
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -28,6 +27,7 @@ import uvloop
 from structured_inputs import make_tokenizer
 
 from ekiden import LLM, SamplingParams
+from ekiden.front.http.server import raise_file_limit
 from ekiden.tools.bench.remote import Server
 from ekiden.tools.bench.workload import Workload
 
@@ -179,10 +179,12 @@ CASES = {
 }
 
 
-def serve_command(folder: str, options: dict[str, Any], port: int, _: Workload) -> list[object]:
+def serve_command(
+    folder: str, options: dict[str, Any], port: int, _: Workload, program: Sequence[object] = ("-m", "ekiden")
+) -> list[object]:
     Path(folder, "options.yaml").write_text(json.dumps(OPTIONS | options))
     flags = ["--config", f"{folder}/options.yaml", "--served_model_name", servers.MODEL, "--port", port]
-    return [sys.executable, "-m", "ekiden", "serve", folder, *flags]
+    return [sys.executable, *program, "serve", folder, *flags]
 
 
 def processor_sec(pid: int) -> float:
@@ -231,8 +233,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not set(arguments.cases) <= set(names) or arguments.repeats < 1:
         parser.error(f"choose cases from {' '.join(names)}, and at least one repeat")
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     with model_folder() as folder:
         for name in arguments.cases:
             if name == "burst":

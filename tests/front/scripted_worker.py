@@ -214,7 +214,11 @@ def main(launch):
         os.rmdir(os.path.dirname(launch.socket_path))
 
 
-if __name__ == "__main__":
+def run():
     if line := sys.stdin.readline():
         main(msgspec.json.decode(line, type=Launch))
     os._exit(0)
+
+
+if __name__ == "__main__":
+    run()

@@ -74,6 +74,13 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
+def raise_file_limit() -> None:
+    """Each connection takes a descriptor, and the usual soft limit of 1,024 is below one full batch."""
+    with suppress(ValueError, OSError):
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
 def run_server(
     listener: socket.socket, opening: AbstractAsyncContextManager[Front], make_app: MakeApp, api_key: str | None
 ) -> None:
@@ -89,10 +96,7 @@ def run_server(
             await serving
         logger.info("stopped")
 
-    # Each client takes a descriptor, and the usual soft limit of 1,024 is below one full batch.
-    with suppress(ValueError, OSError):
-        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    raise_file_limit()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     gc.freeze()  # or every full collection would stall all streams to walk the imported modules
     uvloop.run(main())

@@ -6,7 +6,8 @@ import ssl
 import time
 from base64 import b64encode
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from http.client import HTTPException, HTTPResponse
 from typing import Any
@@ -18,12 +19,13 @@ from ekiden.tools.client import TIMEOUT, Piece, StatusError
 _tls = cache(ssl.create_default_context)
 
 
-class _Tape(asyncio.Protocol, io.RawIOBase):
+class Tape(asyncio.Protocol, io.RawIOBase):
     """First a connection's protocol, then the socket that `HTTPResponse` reads."""
 
     def __init__(self) -> None:
         self.ended = asyncio.Event()
-        self.now = 0.0  # when the bytes that were read last had arrived
+        self.url, self.sent = "", 0.0
+        self._now = 0.0  # when the bytes that were read last had arrived
         self._pieces: deque[Piece] = deque()
 
     def data_received(self, data: bytes) -> None:
@@ -31,6 +33,14 @@ class _Tape(asyncio.Protocol, io.RawIOBase):
 
     def connection_lost(self, error: Exception | None) -> None:
         self.ended.set()
+
+    def body(self) -> list[Piece]:
+        response = HTTPResponse(self)  # type: ignore[arg-type]
+        with _failures(self.url):
+            response.begin()
+            if response.status != 200:
+                raise StatusError(self.url, response.status, response.read())
+            return [(self._now, data) for data in iter(response.read1, b"")]
 
     def makefile(self, mode: str) -> io.BufferedReader:
         return io.BufferedReader(self)
@@ -41,39 +51,41 @@ class _Tape(asyncio.Protocol, io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if not self._pieces:
             return 0
-        self.now, data = self._pieces.popleft()
+        self._now, data = self._pieces.popleft()
         if len(data) > len(buffer):
-            self._pieces.appendleft((self.now, data[len(buffer) :]))
+            self._pieces.appendleft((self._now, data[len(buffer) :]))
             data = data[: len(buffer)]
         buffer[: len(data)] = data
         return len(data)
 
 
-async def record(url: str, headers: Mapping[str, str], body: bytes) -> tuple[float, list[Piece]]:
-    """POST on a connection of its own. Returns when the request was sent, and the reply's body."""
-    try:
+async def record(url: str, headers: Mapping[str, str], body: bytes) -> Tape:
+    """POST on a connection of its own, whose end is that of the reply."""
+    with _failures(url):
         target = urlsplit(url)
         transport, tape = await _connect(target)
-        try:
-            sent = time.perf_counter()
-            transport.write(_head(target, {**headers, "Content-Length": str(len(body))}) + body)
-            await tape.ended.wait()
-        finally:
-            transport.abort()
-        response = HTTPResponse(tape)  # type: ignore[arg-type]
-        response.begin()
-        if response.status != 200:
-            raise StatusError(url, response.status, response.read())
-        return sent, [(tape.now, data) for data in iter(response.read1, b"")]
+    try:
+        tape.url, tape.sent = url, time.perf_counter()
+        transport.write(_head(target, {**headers, "Content-Length": str(len(body))}) + body)
+        await tape.ended.wait()
+    finally:
+        transport.abort()
+    return tape
+
+
+@contextmanager
+def _failures(url: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, HTTPException) as error:
         raise EkidenError(f"a request to {url} failed: {error!r}") from None
 
 
-async def _connect(target: SplitResult) -> tuple[asyncio.Transport, _Tape]:
+async def _connect(target: SplitResult) -> tuple[asyncio.Transport, Tape]:
     tls, default_port = (_tls(), 443) if target.scheme == "https" else (None, 80)
     address = target.hostname or "", target.port or default_port
     async with asyncio.timeout(TIMEOUT.sock_connect):
-        return await asyncio.get_running_loop().create_connection(_Tape, *address, ssl=tls)
+        return await asyncio.get_running_loop().create_connection(Tape, *address, ssl=tls)
 
 
 def _head(target: SplitResult, headers: Mapping[str, str]) -> bytes:
