@@ -119,6 +119,23 @@ def test_a_read_that_makes_no_sense_fails_and_writes_nothing(export, keep, tcp_o
     assert reader.holds(1, [])
 
 
+def test_an_abort_does_not_look_through_the_other_reads(export, keep):
+    class Ticket:
+        __hash__ = object.__hash__
+
+        def __eq__(self, other):
+            compared.append(other)
+            return self is other
+
+    source, reader, tickets, compared = export(1).source, keep(Reader()), [Ticket() for _ in range(100)], []
+    for ticket in tickets:
+        reader.copier.read(ticket, "owner", HOST, source, [(0, 0)])
+    for ticket in tickets:
+        reader.copier.abort(ticket)
+    assert [good for _, good in reader.collect(100)] == [False] * 100
+    assert len(compared) < 100
+
+
 @both_transports
 def test_in_a_storm_of_aborts_every_read_is_reported_once(export, keep, tcp_only):
     source, reader, rng = export(1).source, keep(Reader(tcp_only)), random.Random(0)

@@ -35,7 +35,7 @@ class Copier:
             self._best = NixlLink
         compile_copies(arena)
         self._lanes: dict[Lane, tuple[str, bytes]] = {}  # each with its owner's id and source
-        self._unreported: dict[Read, Lane | None] = {}
+        self._unreported: dict[Hashable, dict[Read, Lane | None]] = {}  # by ticket
         self._lock = Lock()  # keeps the bell ringing exactly while reads are done
         self._done: list[Read] = []
         self._bell = Bell()
@@ -48,20 +48,20 @@ class Copier:
         With `ranges`, of (offset in their page, offset in ours, size), only those bytes of each page are written, and
         their pages may differ in size from ours.
         """
-        read = Read(ticket)
+        read, lanes = Read(ticket), self._unreported.setdefault(ticket, {})
         try:
             decoded = msgspec.msgpack.decode(source, type=Source)
             read.spans = self._spans(decoded, pairs, ranges)
-            self._unreported[read] = self._assign(read, (owner_id, source), host, decoded)
+            lanes[read] = self._assign(read, (owner_id, source), host, decoded)
         except (ValueError, msgspec.DecodeError, OSError, RuntimeError) as error:
             logger.warning("cannot read KV pages from worker %s: %s", owner_id, str(error))
-            self._unreported[read] = None
+            lanes[read] = None
             self._report(read)
 
     def abort(self, ticket: Hashable) -> None:
         """The read is still reported, as failed. Its pages are not ours to reuse until then."""
-        for read, lane in self._unreported.items():
-            if lane and read.ticket == ticket:
+        for read, lane in self._unreported.get(ticket, {}).items():
+            if lane:
                 lane.abort(read)
 
     def finished(self) -> list[tuple[Hashable, bool]]:
@@ -72,7 +72,9 @@ class Copier:
                 self._bell.clear()
         results = []
         for read in done:
-            del self._unreported[read]
+            del self._unreported[read.ticket][read]
+            if not self._unreported[read.ticket]:
+                del self._unreported[read.ticket]
             transport = None if read.aborted else read.transport
             if transport:
                 self.bytes_by_transport[transport] += int(read.spans[:, SIZE].sum())
