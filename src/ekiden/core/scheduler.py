@@ -41,6 +41,7 @@ class Step:
     pages_due: int  # that stopped sequences and windows will give back, and that no one is waiting for yet
     queue: list[Sequence]  # those that were running already, best first
     visited: int = 0  # how many of them have had their turn
+    streams: list[Sequence] | None = None  # those of them that have given a token, once a prompt has asked
     plan: Plan = field(default_factory=Plan)
     sequences: list[Sequence] = field(default_factory=list)  # by entry of the plan
     unfinished_prompts: int = 0  # among them
@@ -213,8 +214,10 @@ class Scheduler:
         """A prompt leaves a token for each stream behind it."""
         if step.budget == 1 or sequence.goal - sequence.scheduled == 1:
             return 1
-        behind = step.queue[bisect_right(step.queue, sequence.order, key=_ORDER) :]
-        return max(step.budget - sum(other.started for other in behind), 1)
+        if step.streams is None:
+            step.streams = [other for other in step.queue if other.started]
+        behind = len(step.streams) - bisect_right(step.streams, sequence.order, key=_ORDER)
+        return max(step.budget - behind, 1)
 
     def _score_prompt(self, sequence: Sequence, end: int, plan: Plan) -> None:
         top, first, end = sequence.sampling.prompt_logprobs, sequence.scored, min(end, sequence.prompt_len - 1)
@@ -241,6 +244,8 @@ class Scheduler:
         victim = self.running[-1]
         if step.queue and step.queue[-1] is victim:
             step.queue.pop()  # it may be admitted again in this very step, and must not get two turns
+        if step.streams and step.streams[-1] is victim:
+            step.streams.pop()
         self.preempt(victim, step.now_sec)
         step.pages_due += self._leaving.get(victim, 0)
         return victim

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 SHUT_DOWN = "the engine has been shut down"
 NO_WORKER_YET = "no worker has joined yet"
 RECORDER_SLOTS = 4096
+_MAX_UNSENT = 32  # calls of `submit`: workers start on a burst while the rest of it is still being parsed
 
 
 class Front:
@@ -52,6 +53,7 @@ class Front:
         self._limits: tuple[WorkerInfo, ...] = ()  # of the live workers, or of the last one while none is
         self._tasks: set[asyncio.Task[None]] = set()
         self._settle_due = self._closed = False
+        self._unsent = 0
         self._expiry: asyncio.TimerHandle | None = None
         self._expiry_sec = math.inf
         self._recorder = Recorder("front", RECORDER_SLOTS)
@@ -104,7 +106,11 @@ class Front:
                 choice.fail(WorkerError(self.refusal))
             else:
                 self.dispatcher.submit(choice, time.monotonic())
-        self._settle_soon()
+        self._unsent += 1
+        if self._unsent < _MAX_UNSENT:
+            self._settle_soon()
+        else:
+            self._settle()
 
     def cancel(self, choices: Iterable[Choice]) -> None:
         """Choices that have finished are left as they are."""
@@ -203,7 +209,7 @@ class Front:
 
     def _settle(self) -> None:
         """Carry out what the dispatcher has decided."""
-        self._settle_due = False
+        self._settle_due, self._unsent = False, 0
         for choice in self.dispatcher.take_changed():
             choice.catch_up()
             if choice.finish_reason:  # perhaps by a stop string, which the worker knows nothing of

@@ -8,13 +8,14 @@ import signal
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, closing, suppress
 
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ekiden.front.front import Front
+from ekiden.front.http.acceptor import Acceptor
 from ekiden.front.http.access import Access
 from ekiden.front.http.admission import ADMISSION, Admission
 from ekiden.front.network import address_of, is_loopback
@@ -23,7 +24,6 @@ logger = logging.getLogger(__name__)
 
 MakeApp = Callable[[Front, Access], web.Application]
 
-_BACKLOG = 4096  # a benchmark opens all its connections at once
 _SHUTDOWN_TIMEOUT_SEC = 2.0
 _TEXT_THREADS = 2  # tokenizing takes hundreds of bytes a token, so few long bodies may do it at once
 
@@ -39,12 +39,13 @@ async def _serve(
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_TIMEOUT_SEC)
         await runner.setup()
         try:
-            await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-            terminated = _catch_one_sigterm()
-            name = front.known_model.name if front.known_model else "the members' model"
-            logger.info("serving %s at http://%s", name, address_of(listener))
-            await terminated.wait()
-            await _drain(app[ADMISSION], front.options.drain_timeout_sec)
+            assert runner.server
+            with closing(Acceptor(listener, runner.server)):
+                terminated = _catch_one_sigterm()
+                name = front.known_model.name if front.known_model else "the members' model"
+                logger.info("serving %s at http://%s", name, address_of(listener))
+                await terminated.wait()
+                await _drain(app[ADMISSION], front.options.drain_timeout_sec)
         finally:
             front.close()  # first, so that the clients of live requests are told why they end
             await runner.cleanup()
