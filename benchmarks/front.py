@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import sys
 import time
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from statistics import median
 
@@ -20,11 +21,12 @@ from wide import model_folder, processor_sec, prompt, serve_command
 from ekiden import cli
 from ekiden.front import launch
 from ekiden.front.http.server import raise_file_limit
-from ekiden.tools.bench.workload import Workload
+from ekiden.tools.bench.remote import Server
+from ekiden.tools.bench.workload import Timing, Workload
 from tests.front import scripted_worker
 
-STREAMS, SECONDS = 500, 4
-OFFERED = (25_000, 50_000, 75_000, 100_000, 200_000)  # tokens a second
+STREAMS, SECONDS, LATECOMERS = 500, 4, 200
+OFFERED = (25_000, 50_000, 100_000, 200_000)  # tokens a second
 
 
 def run_worker(step_sec: float) -> None:
@@ -46,23 +48,37 @@ def run_front(step_sec: str, arguments: list[str]) -> None:
     cli.main()
 
 
+def paced_server(folder: str, offered: int) -> AbstractAsyncContextManager[tuple[Server, int]]:
+    servers.COMMANDS["front"] = partial(serve_command, folder, {}, program=[__file__, "front", STREAMS / offered])
+    return servers.serving("front", Workload(1, 1, 1, 1))
+
+
+async def stream(server: Server, streams: int, tokens: int, delay_sec: float = 0.0) -> list[Timing]:
+    await asyncio.sleep(delay_sec)
+    return await asyncio.gather(*(server.complete(servers.MODEL, prompt(64), tokens) for _ in range(streams)))
+
+
 async def carry(folder: str, offered: int, repeats: int) -> str:
-    program = [__file__, "front", STREAMS / offered]
-    servers.COMMANDS["front"] = partial(serve_command, folder, {}, program=program)
     tokens, runs = offered * SECONDS // STREAMS, []
-    async with servers.serving("front", Workload(1, 1, 1, 1)) as (server, front):
+    async with paced_server(folder, offered) as (server, front):
         for _ in range(repeats):
             before_sec = processor_sec(front)
-            timings = await asyncio.gather(
-                *(server.complete(servers.MODEL, prompt(64), tokens) for _ in range(STREAMS))
-            )
+            timings = await stream(server, STREAMS, tokens)
             seconds = max(one.arrivals[-1] for one in timings) - min(one.arrivals[0] for one in timings)
-            chunks = sum(len(one.arrivals) for one in timings)
-            runs.append((STREAMS * tokens / seconds, chunks / seconds, (processor_sec(front) - before_sec) / seconds))
-    rate, chunk_rate, busy = map(median, zip(*runs, strict=True))
-    return (
-        f"offered {offered:,}: {rate:,.0f} tokens and {chunk_rate:,.0f} chunks a second; the front is {busy:.0%} busy"
-    )
+            totals = STREAMS * tokens, sum(len(one.arrivals) for one in timings), processor_sec(front) - before_sec
+            runs.append([total / seconds for total in totals])
+    rate, chunks, busy = map(median, zip(*runs, strict=True))
+    return f"offered {offered:,}: {rate:,.0f} tokens and {chunks:,.0f} chunks a second; the front is {busy:.0%} busy"
+
+
+async def join_late(folder: str, offered: int, repeats: int) -> str:
+    waits_sec = []
+    async with paced_server(folder, offered) as (server, _):
+        for _ in range(repeats):
+            busy = stream(server, STREAMS, offered * SECONDS // STREAMS)
+            late, _ = await asyncio.gather(stream(server, LATECOMERS, 8, delay_sec=1), busy)
+            waits_sec.append(max(one.arrivals[0] - one.sent for one in late))
+    return f"offered {offered:,}: the last of {LATECOMERS} new clients has a token after {median(waits_sec):.2f} s"
 
 
 def main() -> None:
@@ -74,6 +90,7 @@ def main() -> None:
     with model_folder() as folder:
         for offered in arguments.offered:
             print(uvloop.run(carry(folder, offered, arguments.repeats)), flush=True)
+        print(uvloop.run(join_late(folder, arguments.offered[-1], arguments.repeats)))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-import psutil
 import servers
 import uvloop
 from structured_inputs import make_tokenizer
@@ -188,8 +187,8 @@ def serve_command(
 
 
 def processor_sec(pid: int) -> float:
-    times = psutil.Process(pid).cpu_times()
-    return times.user + times.system
+    """Of its living threads. The process's own total moves in steps of 10 ms."""
+    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
 
 async def time_case(folder: str, case: Case, size: int, repeats: int) -> str:

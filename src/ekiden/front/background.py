@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from ekiden.core.errors import WorkerError
@@ -28,6 +29,7 @@ class BackgroundFront:
         self._opened: Future[Front] = Future()
         self._serving = self._loop.create_task(self._serve(model, fleet))
         self._wakeups: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
+        self._calls: list[Callable[[], object]] = []
         self._closed = False
         self._owner_pid = os.getpid()  # a forked child has this object, but not its thread
         self._closing = threading.RLock()  # reentrant, as the garbage collector may call `close` at any point
@@ -78,8 +80,16 @@ class BackgroundFront:
     def _call(self, method: Callable[[T], object], argument: T) -> bool:
         with self._closing:
             if not self._closed:
-                self._loop.call_soon_threadsafe(method, argument)
+                self._calls.append(partial(method, argument))
+                if len(self._calls) == 1:  # each wake-up would hand the GIL over, so a burst shares one
+                    self._loop.call_soon_threadsafe(self._make_calls)
             return not self._closed
+
+    def _make_calls(self) -> None:
+        with self._closing:
+            calls, self._calls = self._calls, []
+        for call in calls:
+            call()
 
     def _run(self, fleet: Fleet) -> None:
         with fleet, asyncio.Runner(loop_factory=lambda: self._loop) as runner:

@@ -21,13 +21,12 @@ from ekiden.front.text.tokenizer import Tokenizer
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
 
 
-class Delta(Struct):
-    """What a choice has gained since it was last read."""
+class Delta(Struct, gc=False):
+    """What a choice has gained since it was last read. Thousands a step must not burden the garbage collector."""
 
     text: str
-    tokens: list[int]
-    scores: list[Scored]
-    first: bool
+    start: int  # the new stretch of the choice's tokens and scores, which no longer changes
+    end: int
     finish_reason: FinishReason | None
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
@@ -113,12 +112,15 @@ class Choice(Request):
 
     def take(self) -> Delta:
         start, self._taken = self._taken, len(self.tokens)
-        delta = Delta("".join(self._pieces), self.tokens[start:], self.scores[start:], start == 0, self.finish_reason)
+        delta = Delta("".join(self._pieces), start, self._taken, self.finish_reason)
         self._pieces.clear()
         if reader := self._reader:
             delta.text, delta.reasoning = reader.answer.take(), reader.reasoning.take()
             delta.calls = reader.calls.take()
         return delta
+
+    def scored(self, delta: Delta) -> tuple[list[int], list[Scored]]:
+        return self.tokens[delta.start : delta.end], self.scores[delta.start : delta.end]
 
     def _tell_last(self) -> None:
         """A listener holds its choices, and that cycle would leave every request to the garbage collector."""

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Generator, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -83,13 +83,13 @@ class RequestOutput:
         self._background, self._choices, self._streaming = background, choices, streaming
         self._aborted = False
         self._error: EkidenError | None = None
-        # The front's thread fills the inbox, counts `_running` down and calls the waiters.
-        self._inbox: deque[tuple[int, Delta]] = deque()
+        # The front's thread fills the inboxes, counts `_running` down and wakes the waiters.
+        self._inboxes: list[deque[Delta]] = [deque() for _ in choices]
         self._running = len(choices)
-        self._waiters: deque[Callable[[], None]] = deque()
+        self._waiters: list[threading.Event | asyncio.Future[None]] = []
         self._reading = threading.Lock()
-        for index, choice in enumerate(choices):
-            choice.listener = partial(self._on_change, index)
+        for inbox, choice in zip(self._inboxes, choices, strict=True):
+            choice.listener = partial(self._on_change, inbox)
 
     def __repr__(self) -> str:
         return f"RequestOutput(prompt={self.prompt!r}, outputs={self.outputs!r}, finished={self.finished})"
@@ -137,7 +137,7 @@ class RequestOutput:
             yield self
 
     def _has_news(self) -> bool:
-        return not self._running or (self._streaming and bool(self._inbox))
+        return not self._running or (self._streaming and any(self._inboxes))
 
     # A waiter enlists before it looks for news, so that news which comes between the look and the wait still wakes it.
 
@@ -147,7 +147,7 @@ class RequestOutput:
             if timeout is not None and timeout <= 0 and self._running:
                 raise TimeoutError("the request has not finished")
             woken = threading.Event()
-            self._waiters.append(woken.set)
+            self._waiters.append(woken)
             if self._has_news():
                 return
             woken.wait(timeout)
@@ -155,7 +155,7 @@ class RequestOutput:
     async def _wait_async(self) -> None:
         while not self._has_news():
             woken = asyncio.get_running_loop().create_future()
-            self._waiters.append(partial(self._background.wake, woken))
+            self._waiters.append(woken)
             try:
                 if not self._has_news():
                     await woken
@@ -163,8 +163,8 @@ class RequestOutput:
                 self.abort()
                 raise
 
-    def _on_change(self, index: int, choice: Choice) -> None:
-        self._inbox.append((index, choice.take()))
+    def _on_change(self, inbox: deque[Delta], choice: Choice) -> None:
+        inbox.append(choice.take())
         if choice.error:
             self._error = self._error or choice.error
             self._background.cancel(self._choices)
@@ -175,7 +175,11 @@ class RequestOutput:
                 return
             self._absorb()
         while self._waiters:
-            self._waiters.popleft()()
+            waiter = self._waiters.pop()
+            if isinstance(waiter, threading.Event):
+                waiter.set()
+            else:
+                self._background.wake(waiter)
 
     def _read(self) -> bool:
         """Returns whether the request has finished."""
@@ -189,14 +193,14 @@ class RequestOutput:
         with self._reading:
             if self.finished and not self._streaming:
                 return
-            for output in self.outputs:
+            finished = True
+            for output, inbox, choice in zip(self.outputs, self._inboxes, self._choices, strict=True):
                 output.text_diff, output.token_ids_diff, output.logprobs_diff = "", [], []
                 output.reasoning_content_diff = ""
-            while self._inbox:
-                index, delta = self._inbox.popleft()
-                _extend(self.outputs[index], delta, self._choices[index])
-            self.cached_tokens = self._choices[0].started.cached_tokens
-            self.finished = all(output.finish_reason for output in self.outputs)
+                while inbox:
+                    _extend(output, inbox.popleft(), choice)
+                finished &= output.finish_reason is not None
+            self.cached_tokens, self.finished = self._choices[0].started.cached_tokens, finished
 
 
 def _extend(output: CompletionOutput, delta: Delta, choice: Choice) -> None:
@@ -208,15 +212,16 @@ def _extend(output: CompletionOutput, delta: Delta, choice: Choice) -> None:
         if call.id and call.name:
             output.tool_calls.append(ToolCall(call.id, CalledFunction(call.name)))
         output.tool_calls[call.index].function.arguments += "".join(call.pieces)
-    output.token_ids += delta.tokens
-    output.token_ids_diff += delta.tokens
-    if delta.first and choice.params.prompt_logprobs is not None:
+    tokens, scores = choice.scored(delta)
+    output.token_ids += tokens
+    output.token_ids_diff += tokens
+    if delta.start == 0 and choice.params.prompt_logprobs is not None:
         output.prompt_logprobs = [None, *map(_position, choice.submit.tokens[1:], choice.prompt_scores)]
-    if delta.scores:
-        positions = list(map(_position, delta.tokens, delta.scores))
+    if scores:
+        positions = list(map(_position, tokens, scores))
         output.logprobs += positions
         output.logprobs_diff += positions
-        for scored in delta.scores:  # one by one, so that the sum's bits do not depend on how the stream was cut
+        for scored in scores:  # one by one, so that the sum's bits do not depend on how the stream was cut
             output.cumulative_logprob = (output.cumulative_logprob or 0.0) + scored.logprob
     if delta.finish_reason:
         output.finish_reason, output.stop_reason = delta.finish_reason, choice.stop_reason

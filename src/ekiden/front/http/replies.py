@@ -58,7 +58,7 @@ class Reply(ABC):
     def event(self, index: int) -> bytes:
         """All that one choice has gained since its last event."""
         delta = self.choices[index].take()
-        if self._only_text and not (delta.first or delta.finish_reason or delta.reasoning or delta.calls):
+        if self._only_text and delta.start and not (delta.finish_reason or delta.reasoning or delta.calls):
             before, after = self._moulds[index]
             return before + _encode(delta.text) + after
         return event(self._chunk(index, delta, self._running_usage()))
@@ -80,7 +80,7 @@ class Reply(ABC):
     @cached_property
     def _moulds(self) -> list[list[bytes]]:
         """By choice: what stands before and after the text, in an event that brings nothing else."""
-        blank = Delta(_PLACEHOLDER, [], [], first=False, finish_reason=None)
+        blank = Delta(_PLACEHOLDER, start=1, end=1, finish_reason=None)
         events = (event(self._chunk(index, blank, {})) for index in range(len(self.choices)))
         return [one.rsplit(_encode(_PLACEHOLDER), 1) for one in events]
 
@@ -101,10 +101,10 @@ class Reply(ABC):
         if delta.finish_reason:
             entry["stop_reason"] = choice.stop_reason
         if self.delivery.return_token_ids:
-            entry["token_ids"] = delta.tokens
-            if delta.first:
+            entry["token_ids"] = choice.tokens[delta.start : delta.end]
+            if delta.start == 0:
                 entry["prompt_token_ids"] = choice.submit.tokens
-        if delta.first and (top := self._params.prompt_logprobs) is not None:
+        if delta.start == 0 and (top := self._params.prompt_logprobs) is not None:
             entry["prompt_logprobs"] = prompt_logprobs(self._spellings, choice.submit.tokens, choice.prompt_scores, top)
         return entry
 
@@ -125,14 +125,14 @@ class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _content(self, index: int, delta: Delta) -> Json:
-        message: Json = {"role": "assistant"} if delta.first else {}
+        message: Json = {"role": "assistant"} if delta.start == 0 else {}
         message["content"] = delta.text or (None if delta.calls else "")
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.calls:
             message["tool_calls"] = list(map(self._call, delta.calls))
         wanted = self._params.logprobs is not None
-        logprobs = chat_logprobs(self._spellings, delta.tokens, delta.scores) if wanted else None
+        logprobs = chat_logprobs(self._spellings, *self.choices[index].scored(delta)) if wanted else None
         return {"delta" if self.delivery.stream else "message": message, "logprobs": logprobs}
 
     def _call(self, delta: CallDelta) -> Json:
@@ -156,12 +156,12 @@ class CompletionReply(Reply):
             self._logprobs = [CompletionLogprobs(self._spellings, top, skip) for _ in self.choices]
 
     def _content(self, index: int, delta: Delta) -> Json:
-        echo = self._echoes[index // self._params.n] if self._echoes and delta.first else None
+        echo = self._echoes[index // self._params.n] if self._echoes and delta.start == 0 else None
         text = delta.text if echo is None else echo + delta.text
         if not self._logprobs:
             return {"text": text, "logprobs": None}
         logprobs, choice = self._logprobs[index], self.choices[index]
         if echo is not None:
             logprobs.add_prompt(echo, choice.submit.tokens, choice.prompt_scores)
-        logprobs.add_output(delta.tokens, delta.scores)
+        logprobs.add_output(*choice.scored(delta))
         return {"text": text, "logprobs": logprobs.take()}
