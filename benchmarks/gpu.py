@@ -8,15 +8,18 @@ G9 and G10 start `ekiden serve` on a loopback port.
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
+from unittest import mock
 
 import msgspec
 import servers
@@ -26,7 +29,7 @@ from tokenizers import Tokenizer, decoders, models
 from ekiden.core.errors import EkidenError
 from ekiden.tools.bench.report import Report, summarize
 from ekiden.tools.bench.roofline import Ceilings
-from ekiden.tools.bench.run import bench_model
+from ekiden.tools.bench.run import Run, bench_model
 from ekiden.tools.bench.workload import Workload, measure
 
 
@@ -49,7 +52,7 @@ def llama3(hidden: int, mlp: int, layers: int, rope_factor: float, tied: bool) -
     }
 
 
-def qwen3_fp8(hidden: int, mlp: int, layers: int, heads: int) -> dict[str, Any]:
+def qwen3(hidden: int, mlp: int, layers: int, heads: int) -> dict[str, Any]:
     return {
         "architectures": ["Qwen3ForCausalLM"],
         "dtype": "bfloat16",
@@ -60,18 +63,22 @@ def qwen3_fp8(hidden: int, mlp: int, layers: int, heads: int) -> dict[str, Any]:
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": 8,
+        "head_dim": 128,
         "rope_theta": 1000000.0,
-        "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
     }
 
 
 LLAMA_8B = llama3(hidden=4096, mlp=14336, layers=32, rope_factor=8.0, tied=False)
+QWEN3_8B = qwen3(hidden=4096, mlp=12288, layers=36, heads=32)
+BLOCK_FP8 = {
+    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+}
 CONFIGS = {
     "Llama-3.1-8B": LLAMA_8B,
     # With fixed scales for the inputs, like NVIDIA's checkpoint.
     "Llama-3.1-8B-FP8": LLAMA_8B | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}},
-    "Qwen3-8B-FP8": qwen3_fp8(hidden=4096, mlp=12288, layers=36, heads=32),
-    "Qwen3-32B-FP8": qwen3_fp8(hidden=5120, mlp=25600, layers=64, heads=64),
+    "Qwen3-8B-FP8": QWEN3_8B | BLOCK_FP8,
+    "Qwen3-32B-FP8": qwen3(hidden=5120, mlp=25600, layers=64, heads=64) | BLOCK_FP8,
     "Llama-3.2-1B": llama3(hidden=2048, mlp=8192, layers=16, rope_factor=32.0, tied=True),
     "tiny": llama3(hidden=512, mlp=256, layers=4, rope_factor=8.0, tied=True) | {"vocab_size": 1024},
 }
@@ -82,6 +89,7 @@ NO_DRAFTS = {"speculative_config": {"max_draft_len": 0}}  # random weights fall 
 class Row(NamedTuple):
     model: str
     workload: Workload
+    sampling: Mapping[str, Any] = {}
 
 
 ROWS = {
@@ -105,7 +113,9 @@ def describe(reports: list[Report]) -> str:
     report = sorted(reports, key=lambda report: report.duration_s)[len(reports) // 2]
     work, limit = report.workload, report.limit
     assert limit
-    if report.tpot_ms and limit.tpot_ms:
+    if work.output_len == 1:
+        figure = f"{report.duration_s / work.requests * 1000:,.0f} ms a prompt, {limit.share:.0%} of the limit"
+    elif report.tpot_ms and limit.tpot_ms:
         figure = f"{report.tpot_ms.p50:.3f} ms a token, {limit.tpot_share:.0%} of the limit, {limit.tpot_ms:.3f}"
     else:
         figure = (
@@ -154,6 +164,28 @@ async def time_http(folder: str, vocab_size: int, direct: list[Report]) -> None:
     print(f"  G9  the same over HTTP: {median(rates):,.0f} tok/s, {ratio:.2f} times that")
 
 
+def time_apart(folder: str, options: dict[str, Any], ceilings: Ceilings | None, shared: list[Report]) -> None:
+    """No option turns the shared reads off, so the worker is kept from learning which sequences share pages."""
+    Path(folder, "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'ekiden.worker' in sys.orig_argv:\n"
+        "    from ekiden.worker.kernels.cuda.pieces import Cutter\n"
+        "    Cutter.note_pages = lambda *_: None\n"
+    )
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([folder, *sys.path])):
+        _, apart = bench_model(folder, options, runs_of(["G8"], len(shared)), ceilings)
+    rate, shared_rate = (median(report.output_tokens_per_s for report in reports) for reports in (apart, shared))
+    print(
+        f"  G8  reading each request's prefix apart: {rate:,.0f} tok/s; sharing is {shared_rate / rate:.2f} times that"
+    )
+
+
+def runs_of(rows: list[str], repeats: int) -> list[Run]:
+    """Each has a seed of its own, so that none finds another's prompts in the cache."""
+    seeds = count()
+    return [Run(ROWS[row].workload, next(seeds), ROWS[row].sampling) for row in rows for _ in range(repeats)]
+
+
 def run_model(model: str, rows: list[str], arguments: argparse.Namespace) -> dict[str, list[Report]]:
     options = {
         "device": "cuda",
@@ -165,12 +197,14 @@ def run_model(model: str, rows: list[str], arguments: argparse.Namespace) -> dic
     results: dict[str, list[Report]] = {row: [] for row in rows if row != "G10"}
     with model_folder(model) as folder:
         Path(folder, "options.yaml").write_text(json.dumps(options))
-        if runs := [(ROWS[row].workload, seed) for row in results for seed in range(arguments.repeats)]:
+        if runs := runs_of(list(results), arguments.repeats):
             worker, reports = bench_model(folder, options, runs, arguments.ceilings and Ceilings(*arguments.ceilings))
             print(f"{model}, {worker.dtype}, {worker.device_name} ({reports[0].limit.ceilings})")
-            for row in results:
-                results[row] = [report for report in reports if report.workload == ROWS[row].workload]
+            for index, row in enumerate(results):
+                results[row] = reports[index * arguments.repeats :][: arguments.repeats]
                 print(f"  {row}  {describe(results[row])}", flush=True)
+        if "G8" in rows:
+            time_apart(folder, options, results["G8"][0].limit.ceilings, results["G8"])
         if "G9" in rows:
             uvloop.run(time_http(folder, CONFIGS[model]["vocab_size"], results["G9"]))
         if "G10" in rows:

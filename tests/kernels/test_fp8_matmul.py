@@ -27,9 +27,9 @@ def quantized(scheme, outputs, inputs, seed):
 
 
 class Mlp:
-    """A norm, which rounds for the first product, then a second product."""
+    """A norm, two products, and a sum. Unless they are kept `apart`, kernels may take on each other's work."""
 
-    def __init__(self, scheme, dtype):
+    def __init__(self, scheme, dtype, apart=False):
         ops = self.ops = backend("cuda", dtype, HIDDEN, max(STEPS))
         self.matrices = []
         for seed, (outputs, inputs) in enumerate([(2 * MLP, HIDDEN), (HIDDEN, MLP)]):
@@ -37,13 +37,17 @@ class Mlp:
             self.matrices.append((weight, random(outputs, seed=2, dtype=dtype) / 4, seed == 0, scales))
         gate_up, down = (ops.pack(*matrix) for matrix in self.matrices)
         self.residual = ops.buffer(HIDDEN)
-        self.results = hidden, gated, out = [ops.buffer(width) for width in (HIDDEN, MLP, HIDDEN)]
-        gain = 1 + random(HIDDEN, seed=3) / 4
+        self.results = hidden, gated, out, summed = [ops.buffer(width) for width in (HIDDEN, MLP, HIDDEN, HIDDEN)]
+        gain, between = 1 + random(HIDDEN, seed=3) / 4, ops.cut if apart else lambda: None
 
         def forward():
             ops.add_norm(self.residual, None, gain, hidden)
+            between()
             ops.matmul(hidden, gate_up, gated)
+            between()
             ops.matmul(gated, down, out)
+            between()
+            ops.add_norm(self.residual, out, None, summed)
 
         self._run = record(ops, forward)
 
@@ -67,16 +71,20 @@ class Mlp:
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_products_match_the_reference_with_the_same_bits_in_any_step(scheme, dtype):
-    mlp, x = Mlp(scheme, dtype), random(max(STEPS), HIDDEN, seed=4, dtype=dtype)
+    mlp, apart, x = Mlp(scheme, dtype), Mlp(scheme, dtype, apart=True), random(max(STEPS), HIDDEN, seed=4, dtype=dtype)
     x[-2] = 0
     # Hopper's matrix unit truncates its sums.
-    assert mlp.worst_error(x) < (6e-3 if HAS_GPU else 1e-3 if dtype == HALF else 1e-5)
+    assert apart.worst_error(x) < (6e-3 if HAS_GPU else 1e-3 if dtype == HALF else 1e-5)
     # In the largest step, a product on Hopper rounds its own results by a fixed scale.
     kernels = [launch.kernel.fn.__name__ for _, launch in mlp.ops._launches]
     assert kernels.count("round_rows") == (0 if scheme == "fixed" and mlp.ops._gpu.hopper else 1)
-    whole = mlp(x)
+    # It also adds them to the residual.
+    assert any(launch.options.get("ADD") for _, launch in mlp.ops._launches) == (mlp.ops._gpu.hopper and dtype == HALF)
+    whole = apart(x)
     for rows in STEPS[:-1]:
-        assert all(torch.equal(few, all_[-rows:]) for few, all_ in zip(mlp(x[-rows:]), whole, strict=True)), rows
+        assert all(torch.equal(few, all_[-rows:]) for few, all_ in zip(apart(x[-rows:]), whole, strict=True)), rows
+    for rows in STEPS:
+        assert torch.equal(mlp(x[-rows:])[-1], whole[-1][-rows:]), rows
     x[1, 5] = torch.nan
     out = mlp(x[:3])[-1]
     assert out[1].isnan().all()

@@ -20,7 +20,7 @@ def compiled_for(*arguments):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Triton")
 @pytest.mark.parametrize(("capability", "dtype"), [(90, "bfloat16"), (89, "float16"), (80, "float32")])
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability, dtype):
-    own = {"preloading"} if capability == 90 else {"streaming"}
+    own = {"preloading", "attend_wide"} if capability == 90 else {"streaming"}
     assert own | {"attend", "choose"} <= compiled_for(capability, dtype)
 
 

@@ -4,12 +4,16 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+import torch
 
-pytest.importorskip("triton")
+from tests.kernels.dense_ops import DEVICE  # decides on the interpreter before any kernel is defined
 
-import tests.support.backends  # noqa: F401 (decides on the interpreter before any kernel is defined)
-from ekiden.worker.kernels.cuda.pieces import Cutter, Width
-from ekiden.worker.kernels.ops import Batch, Setup
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+
+from ekiden.worker.kernels.cuda.attention_steps import deal, open_span  # noqa: E402
+from ekiden.worker.kernels.cuda.pieces import Cutter, Width  # noqa: E402
+from ekiden.worker.kernels.ops import Batch, Setup  # noqa: E402
 
 POSITIONS = 20_000
 
@@ -51,7 +55,8 @@ def test_random_steps(block, window):
         cutter.note_pages(*np.indices(pages[:sequences].shape).reshape(2, -1), pages[:sequences].ravel())
         work = cutter.cut(batch, Width(32, 16, 8))
         shared += cutter.shared_parts
-        assert sum(array.size for array in work) <= cutter.most_words(len(batch.tokens))
+        assert sum(array.size for array in work[:4]) <= cutter.most_words(len(batch.tokens))
+        assert work.alone < 16 and work.alone <= len(work.wide)
         assert work.wide[:, 1].max(initial=0) <= 32 and work.narrow[:, 1].max(initial=0) <= 4
         reads = reads_by_row(work, batch, pages, block, window)
         joins = {row: range(*parts) for row, *parts in work.joins}
@@ -68,3 +73,33 @@ def test_random_steps(block, window):
                 bound for bound in cutter.bounds if later.min(initial=ends[-1]) <= bound < ends[-1]
             ]
     assert shared > 0
+
+
+def test_a_long_shared_prefix_has_few_parts_and_evens_out_the_programs():
+    sequences, blocks = 192, 133
+    cutter = Cutter(Setup(None, None, None, 1, 64, 8192, sequences, POSITIONS), None, Width(4, 32, 4))
+    pages = 1000 + np.arange(sequences * blocks).reshape(sequences, blocks)
+    pages[:, :130] = np.arange(sequences)[:, None] % 3 * 130 + np.arange(130)
+    cutter.note_pages(*np.indices(pages.shape).reshape(2, -1), pages.ravel())
+    positions = np.full(sequences, 64 * blocks - 5)
+    work = cutter.cut(Batch(positions, positions, np.arange(sequences), np.arange(sequences + 1)), Width(32, 12, 8))
+    assert (work.wide[:, 5] - work.wide[:, 4]).tolist() == [64] * 6 + [16] * 24
+    assert work.alone == 6
+    assert set(work.joins[:, 2] - work.joins[:, 1]) == {6}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("pieces", "alone"), [(0, 0), (2, 0), (12, 0), (4, 2), (13, 1), (9, 3)])
+def test_each_piece_is_dealt_once_for_each_head(pieces, alone):
+    @triton.jit
+    def sign(span, work):
+        hand, rounds, _members = open_span(span, work, 2)
+        for round_ in range(rounds):
+            piece, head = deal(hand, round_, 2)
+            tl.atomic_add(piece + head, 1)
+            tl.store(piece + 2 + head, tl.program_id(0))
+
+    work = torch.zeros(20, 8, dtype=torch.int32, device=DEVICE)
+    sign[(7,)](torch.tensor([0, pieces, 0, alone], dtype=torch.int32, device=DEVICE), work)
+    assert work[:, :2].tolist() == [[1, 1]] * pieces + [[0, 0]] * (20 - pieces)
+    assert (work[alone:pieces, 2:4] >= 2 * alone).all()

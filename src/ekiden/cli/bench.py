@@ -97,7 +97,7 @@ def bench(
     if server:
         report = uvloop.run(run.bench_server(server, workload, seed, served_model_name, spec, known))
     else:
-        _, [report] = run.bench_model(str(model), options, [(workload, seed)], known)
+        _, [report] = run.bench_model(str(model), options, [run.Run(workload, seed)], known)
     show(report, _describe(report), json)
 
 

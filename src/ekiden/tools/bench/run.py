@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import psutil
@@ -61,20 +61,28 @@ def read_spec(model: str) -> ModelSpec:
     return parse_spec(*(read_json(folder / file, dict[str, Any]) for file in ("config.json", MODELOPT_FILE)))
 
 
+class Run(NamedTuple):
+    workload: Workload
+    seed: int
+    sampling: Mapping[str, Any] = {}  # for `SamplingParams`, in place of greedy decoding
+
+
 def bench_model(
-    model: str, options: Mapping[str, Any], runs: Sequence[tuple[Workload, int]], ceilings: Ceilings | None
+    model: str, options: Mapping[str, Any], runs: Sequence[Run], ceilings: Ceilings | None
 ) -> tuple[Worker, list[Report]]:
-    """Start one engine and give it each (workload, seed) in turn. A cluster has a limit only if given `ceilings`."""
+    """Start one engine and give it each run in turn. A cluster has a limit only if given `ceilings`."""
     options = _without_speculation(options)
     with LLM(model, **options) as llm:
         workers = msgspec.convert(llm.cluster_info(), _ClusterInfo).workers
-        send = partial(_generate, llm)
-        timings = [uvloop.run(measure(send, workload, llm.spec.vocab_size, seed)) for workload, seed in runs]
+        timings = [
+            uvloop.run(measure(partial(_generate, llm, **sampling), workload, llm.spec.vocab_size, seed))
+            for workload, seed, sampling in runs
+        ]
     if not ceilings and len(workers) == 1:
         ceilings = workers[0].measure_ceilings()  # only now is the device's memory free
     setup = _setup(_ServerInfo(llm.spec, split_options(options, FleetOptions)[1]), workers)
     roofline = Roofline(setup.spec, setup.spec.dtype, ceilings) if ceilings else None
-    return workers[0], [summarize(*run, timed, roofline, setup) for run, timed in zip(runs, timings, strict=True)]
+    return workers[0], [summarize(*run[:2], timed, roofline, setup) for run, timed in zip(runs, timings, strict=True)]
 
 
 def replay_on_model(model: str, options: Mapping[str, Any], replay: Replay) -> Summary:
@@ -107,8 +115,8 @@ def _longest(workers: list[Worker]) -> tuple[int, int]:
     return max(one.max_seq_len for one in workers), max(one.max_prompt_len for one in workers)
 
 
-async def _generate(llm: LLM, prompt: list[int], output_len: int) -> Timing:
-    params = SamplingParams(max_tokens=output_len, temperature=0.0, ignore_eos=True)
+async def _generate(llm: LLM, prompt: list[int], output_len: int, temperature: float = 0.0, **sampling: Any) -> Timing:
+    params = SamplingParams(max_tokens=output_len, temperature=temperature, ignore_eos=True, **sampling)
     sent = time.perf_counter()
     result = llm.generate_async(prompt, params, streaming=True)
     arrivals = [time.perf_counter() async for _ in result]

@@ -140,7 +140,10 @@ class Scores(NamedTuple):
 
 class Backend(ABC, Generic[Matrix]):
     """The decoder's ops, from `embed` to `experts`, are called only by the function given to `record`. They take whole
-    buffers of `max_rows` rows, touch the rows of the step being replayed, and write to `out`."""
+    buffers of `max_rows` rows, touch the rows of the step being replayed, and write to `out`.
+
+    The `x` of a `matmul` and the `delta` of an `add_norm` are undefined afterwards: a back end need not store them.
+    """
 
     # Whether `replay` returns before its work is done.
     asynchronous = False

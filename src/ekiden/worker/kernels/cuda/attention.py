@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ekiden.worker.kernels.cuda import attention_steps as steps
 from ekiden.worker.kernels.cuda import attention_strands as strands
-from ekiden.worker.kernels.cuda.attention_steps import JOIN_WORDS, KEY_TILE, NO_PEAK, PART_EXTRA, PIECE_WORDS
+from ekiden.worker.kernels.cuda.attention_steps import JOIN_WORDS, KEY_TILE, NO_PEAK, PART_EXTRA
 from ekiden.worker.kernels.cuda.launch import await_previous, release_next
 
 
@@ -30,26 +30,18 @@ def _prefetch(
 
 @triton.jit
 def _prefetch_queries(
-    qkv: tl.tensor, members: tl.tensor, pieces: tl.tensor, index: tl.tensor, line: tl.tensor, HEADS: tl.constexpr,
+    qkv: tl.tensor, members: tl.tensor, hand: tl.tensor, round_: tl.tensor, line: tl.tensor, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    piece = pieces + index // KV_HEADS * PIECE_WORDS
-    row, head, _, live = steps.open_lines(members, piece, index % KV_HEADS, line, HEADS // KV_HEADS)
+    piece, kv_head = steps.deal(hand, round_, KV_HEADS)
+    row, head, _, live = steps.open_lines(members, piece, kv_head, line, HEADS // KV_HEADS)
     _touch(qkv + (tl.where(live, row, 0) * (HEADS + 2 * KV_HEADS) + head) * DIM, DIM, PADDED_DIM)
-
-
-@triton.jit
-def _deal(turn: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The longest pieces come first, so every second round is dealt backwards."""
-    first = turn - tl.program_id(0)
-    backwards = tl.minimum(first + tl.num_programs(0), count) - 1 - tl.program_id(0)
-    return tl.where(turn // tl.num_programs(0) % 2 == 1, backwards, turn)
 
 
 @triton.jit
 def attend(
     span: tl.tensor, work: tl.tensor, segment_ends: tl.tensor, page_table: tl.tensor, layer_pages: tl.tensor,
-    qkv: tl.tensor, out: tl.tensor, parts: tl.tensor, score_scale: tl.tensor, value_scale: tl.tensor,
+    qkv: tl.tensor, score_scale: tl.tensor, parts: tl.tensor, value_scale: tl.tensor, out: tl.tensor, target: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, WINDOWED: tl.constexpr, FIRST_KEY: tl.constexpr,
     LINES: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
@@ -63,15 +55,16 @@ def attend(
     line, in_tile, column = tl.arange(0, LINES), tl.arange(0, KEY_TILE), tl.arange(0, PADDED_DIM)[None, :]
     in_head = (column < DIM) | (DIM == PADDED_DIM)
     first_column = 0 if COLUMNS == PADDED_DIM else tl.program_id(1) * COLUMNS
-    pieces, count, members = work + tl.load(span), tl.load(span + 1) * KV_HEADS, work + tl.load(span + 2)
-    for turn in range(tl.program_id(0), count, tl.num_programs(0)):
-        index = _deal(turn, count)
-        piece, kv_head, first_position, first_tile, end_tile, end = steps.open_piece(pieces, index, KV_HEADS)
-        row, head, part, live = steps.open_lines(members, piece, kv_head, line, GROUP)
-        oldest = tl.load(piece + 7)
+    hand, rounds, members = steps.open_span(span, work, KV_HEADS)
+    for round_ in range(rounds):
+        piece, kv_head = steps.deal(hand, round_, KV_HEADS)
+        first_position, first_tile, end_tile, end = steps.open_piece(piece)
+        lines, oldest = steps.open_lines(members, piece, kv_head, line, GROUP), tl.load(piece + 7)
+        row, head, _part, live = lines
+        sight = line // GROUP, in_tile, first_position, oldest
         table, head_pages = page_table + tl.load(piece + 3) * TABLE_WIDTH, layer_pages + kv_head * PAGE * DIM
         page, segment_end = steps.find_page(table, first_tile, in_tile, end, PAGE), tl.load(segment_ends + first_tile)
-        if EARLY and turn == tl.program_id(0):
+        if EARLY and round_ == 0:
             first = tl.maximum(first_tile * KEY_TILE, oldest)
             _prefetch(head_pages, table, first, end, VALUES, DIM, PADDED_DIM, PAGE, PAGE_STRIDE)
             tl.extra.cuda.gdc_wait()
@@ -79,8 +72,8 @@ def attend(
         queries = strands.of_queries(tl.load(query_at, live[:, None] & in_head, 0.0), FP8, WARP_GROUPS)
         if WARP_GROUPS:
             # Too few such programs share a processor to hide each other's wait for their next queries.
-            later = tl.minimum(_deal(turn + tl.num_programs(0), count), count - 1)
-            _prefetch_queries(qkv, members, pieces, later, line, HEADS, KV_HEADS, DIM, PADDED_DIM)
+            later = tl.minimum(round_ + 1, rounds - 1)
+            _prefetch_queries(qkv, members, hand, later, line, HEADS, KV_HEADS, DIM, PADDED_DIM)
         ones = tl.full((KEY_TILE, 16), 1.0, queries[0].dtype)
         peak, totals = tl.full((LINES,), NO_PEAK, tl.float32), tl.zeros((LINES, 16), tl.float32)
         mixed = strands.zeros(LINES, COLUMNS, FP8 and not WARP_GROUPS)
@@ -93,14 +86,7 @@ def attend(
             readable = ((key < end) & (key >= oldest) if WINDOWED else key < end)[:, None]
             scores = strands.score(queries, strands.load(key_at, readable, 0, PADDED_DIM, DIM, FP8))
             values = strands.load(key_at + VALUES, readable, first_column, COLUMNS, DIM, len(mixed) > 1)
-            if tile >= first_position // KEY_TILE:
-                scores = tl.where(key[None, :] <= (first_position + line // GROUP)[:, None], scores, -float("inf"))
-            if WINDOWED and tile * KEY_TILE < oldest + LINES // GROUP:
-                scores = tl.where(key[None, :] >= (oldest + line // GROUP)[:, None], scores, -float("inf"))
-            if FIRST_KEY and tile == 0:
-                # A line at a hidden position sees that alone.
-                lowest = tl.minimum(first_position + line // GROUP, FIRST_KEY)
-                scores = tl.where(key[None, :] >= lowest[:, None], scores, -float("inf"))
+            scores = steps.hide(scores, tile, sight, LINES // GROUP, WINDOWED, FIRST_KEY)
             peak, keep, weights = steps.weigh(peak, scores, score_scale)
             totals = tl.dot(weights.to(ones.dtype), ones, totals * keep[:, None], input_precision="ieee")
             mixed = strands.mix(weights.to(ones.dtype), values, mixed, keep, WARP_GROUPS)
@@ -108,22 +94,25 @@ def attend(
                 segment_end = tl.load(segment_ends + tile + 1)
                 merged = strands.merge(*merged, peak, tl.max(totals, 1), mixed)
                 peak = tl.full((LINES,), NO_PEAK, tl.float32)
-        steps.close_piece(
-            piece, (row, head, part, live), first_column + tl.arange(0, COLUMNS)[None, :], merged[0], merged[1],
-            strands.weave(merged[2]), out, parts, value_scale, HEADS, DIM, PADDED_DIM,
-        )  # fmt: skip
+        own_column, result = first_column + tl.arange(0, COLUMNS), strands.weave(merged[2])
+        if steps.is_whole(piece):
+            steps.store_result(
+                out, target, lines, own_column, steps.divide(merged[1], result, value_scale, out), HEADS, DIM
+            )
+        else:
+            steps.store_part(parts, lines, own_column, merged[0], merged[1], result, HEADS, PADDED_DIM)
     await_previous(EARLY, False)
 
 
 @triton.jit
 def join(
-    span: tl.tensor, work: tl.tensor, parts: tl.tensor, out: tl.tensor, value_scale: tl.tensor, HEADS: tl.constexpr,
-    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, LINES: tl.constexpr, EARLY: tl.constexpr,
+    span: tl.tensor, work: tl.tensor, parts: tl.tensor, value_scale: tl.tensor, out: tl.tensor, target: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, LINES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Merge the parts of the rows that were split, `LINES` heads to a program."""
     AT_ONCE: tl.constexpr = 8  # loads in flight; merging an absent part changes no bit
     release_next(EARLY)
-    head, column = tl.program_id(0) * LINES + tl.arange(0, LINES), tl.arange(0, PADDED_DIM)[None, :]
+    head, column = tl.program_id(0) * LINES + tl.arange(0, LINES), tl.arange(0, PADDED_DIM)
     joins, count, live = work + tl.load(span), tl.load(span + 1), head < HEADS
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
         words = joins + index * JOIN_WORDS
@@ -136,7 +125,8 @@ def join(
                 there = live & (first + step < end_part)
                 at = parts + ((first + step) * HEADS + head) * (PADDED_DIM + PART_EXTRA)
                 other = tl.load(at + PADDED_DIM, there, NO_PEAK), tl.load(at + PADDED_DIM + 1, there, 0.0)
-                other_mixed = tl.load(at[:, None] + column, there[:, None], 0.0)
+                other_mixed = tl.load(at[:, None] + column[None, :], there[:, None], 0.0)
                 peak, total, mixed = steps.merge(peak, total, mixed, *other, other_mixed)
-        steps.store_result(out, row * HEADS + head, column, live, total, mixed, value_scale, DIM)
+        result = steps.divide(total, mixed, value_scale, out)
+        steps.store_result(out, target, (row, head, first_part, live), column, result, HEADS, DIM)
     await_previous(EARLY, False)

@@ -9,6 +9,8 @@ A line is one query head of one token. The lines of a piece of work share a KV h
 import triton
 import triton.language as tl
 
+from ekiden.worker.kernels.cuda.fp8 import own_scales, to_fp8
+
 KEY_TILE = tl.constexpr(64)
 # A piece is these words: first row, tokens, first position, slot, first tile, end tile, where its members are, and the
 # start of its first token's window, which may be negative.
@@ -25,12 +27,33 @@ NO_PEAK = tl.constexpr(-1e30)
 
 
 @triton.jit
-def open_piece(pieces: tl.tensor, index: tl.tensor, KV_HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The piece's words, its KV head, first position, first and end tile, and the end of the keys that it reads."""
-    piece = pieces + index // KV_HEADS * PIECE_WORDS
+def open_span(span: tl.tensor, work: tl.tensor, KV_HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's hand of pieces, the number of rounds in which it gets one, and the members.
+
+    A piece counts once for each KV head. The longest come first, and some may be so long that they have programs to
+    themselves. The other programs are dealt the rest.
+    """
+    count, alone = tl.load(span + 1) * KV_HEADS, tl.load(span + 3) * KV_HEADS
+    seat, seats = tl.program_id(0) - alone, tl.num_programs(0) - alone
+    rounds = tl.where(seat < 0, 1, tl.cdiv(tl.maximum(count - tl.program_id(0), 0), seats))
+    return (work + tl.load(span), count, seat, seats), rounds, work + tl.load(span + 2)
+
+
+@triton.jit
+def deal(hand: tl.tensor, round_: tl.tensor, KV_HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A piece and a KV head. Every second round is dealt backwards, which evens out the loads."""
+    pieces, count, seat, seats = hand
+    forwards = tl.program_id(0) + round_ * seats
+    index = tl.where(round_ % 2 == 1, tl.minimum(forwards - seat + seats, count) - 1 - seat, forwards)
+    return pieces + index // KV_HEADS * PIECE_WORDS, index % KV_HEADS
+
+
+@triton.jit
+def open_piece(piece: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Its first position, its first and end tile, and the end of the keys that it reads."""
     first_position, end_tile = tl.load(piece + 2), tl.load(piece + 5)
     end = tl.minimum(first_position + tl.load(piece + 1), end_tile * KEY_TILE)
-    return piece, index % KV_HEADS, first_position, tl.load(piece + 4), end_tile, end
+    return first_position, tl.load(piece + 4), end_tile, end
 
 
 @triton.jit
@@ -50,6 +73,24 @@ def find_page(table: tl.tensor, tile: tl.tensor, in_tile: tl.tensor, end: tl.ten
     """The page of a tile, or of each of its keys if pages are smaller."""
     key = tile * KEY_TILE if PAGE >= KEY_TILE else tile * KEY_TILE + in_tile
     return tl.load(table + key // PAGE, key < end, 0)
+
+
+@triton.jit
+def hide(
+    scores: tl.tensor, tile: tl.tensor, sight: tl.tensor, TOKENS: tl.constexpr, WINDOWED: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Rule out the keys that a line may not see. `token` numbers the lines' tokens within a piece of up to `TOKENS`."""
+    token, in_tile, first_position, oldest = sight
+    key = (in_tile + tile * KEY_TILE)[None, :]
+    if tile >= first_position // KEY_TILE:
+        scores = tl.where(key <= (first_position + token)[:, None], scores, -float("inf"))
+    if WINDOWED and tile * KEY_TILE < oldest + TOKENS:
+        scores = tl.where(key >= (oldest + token)[:, None], scores, -float("inf"))
+    if FIRST_KEY and tile == 0:
+        # A line at a hidden position sees that alone.
+        scores = tl.where(key >= tl.minimum(first_position + token, FIRST_KEY)[:, None], scores, -float("inf"))
+    return scores
 
 
 @triton.jit
@@ -74,25 +115,43 @@ def merge(
 
 
 @triton.jit
-def store_result(
-    out: tl.tensor, line: tl.tensor, column: tl.tensor, live: tl.tensor, total: tl.tensor, mixed: tl.tensor,
-    value_scale: tl.tensor, DIM: tl.constexpr,
-) -> None:  # fmt: skip
-    result = (mixed * (value_scale / total)[:, None]).to(out.dtype.element_ty)
-    tl.store(out + (line * DIM)[:, None] + column, result, live[:, None] & (column < DIM))
+def is_whole(piece: tl.tensor) -> tl.tensor:
+    """Whether it yields results rather than parts."""
+    return tl.load(piece + 6) < 0
 
 
 @triton.jit
-def close_piece(
-    piece: tl.tensor, lines: tl.tensor, column: tl.tensor, peak: tl.tensor, total: tl.tensor, mixed: tl.tensor,
-    out: tl.tensor, parts: tl.tensor, value_scale: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
+def divide(total: tl.tensor, mixed: tl.tensor, value_scale: tl.tensor, out: tl.tensor) -> tl.tensor:
+    return (mixed * (value_scale / total)[:, None]).to(out.dtype.element_ty)
+
+
+@triton.jit
+def store_result(
+    out: tl.tensor, target: tl.tensor, lines: tl.tensor, column: tl.tensor, result: tl.tensor, HEADS: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, head, part, live = lines
-    if tl.load(piece + 6) < 0:
-        store_result(out, row * HEADS + head, column, live, total, mixed, value_scale, DIM)
-    else:
-        at = parts + (part * HEADS + head) * (PADDED_DIM + PART_EXTRA)
-        tl.store(at[:, None] + column, mixed, live[:, None])
-        tl.store(at + PADDED_DIM, peak, live)
-        tl.store(at + PADDED_DIM + 1, total, live)
+    """Unless `target` is `NO_TARGET`, the result goes there in FP8. If its scale is not fixed, a head is a block."""
+    row, head, _, live = lines
+    rounded, scales, stride, fixed = target
+    if rounded is not None:
+        out = rounded
+        if fixed is None:
+            scale = own_scales(result.to(tl.float32))
+            tl.store(scales + head * stride + row, scale, live)
+            result = to_fp8(result.to(tl.float32), scale[:, None])
+        else:
+            result = to_fp8(result.to(tl.float32), fixed)
+    at = out + ((row * HEADS + head) * DIM)[:, None] + column[None, :]
+    tl.store(at, result, live[:, None] & (column < DIM)[None, :])
+
+
+@triton.jit
+def store_part(
+    parts: tl.tensor, lines: tl.tensor, column: tl.tensor, peak: tl.tensor, total: tl.tensor, mixed: tl.tensor,
+    HEADS: tl.constexpr, PADDED_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    _, head, part, live = lines
+    at = parts + (part * HEADS + head) * (PADDED_DIM + PART_EXTRA)
+    tl.store(at[:, None] + column[None, :], mixed, live[:, None])
+    tl.store(at + PADDED_DIM, peak, live)
+    tl.store(at + PADDED_DIM + 1, total, live)

@@ -12,12 +12,13 @@ import triton
 import triton.language as tl
 
 from ekiden.worker.kernels.cuda import attention_steps as steps
+from ekiden.worker.kernels.cuda.launch import INTERPRETED
 
 Strands: TypeAlias = tl.tuple
 
 
 @triton.jit
-def _side_by_side(even: tl.tensor, odd: tl.tensor) -> Strands:
+def side_by_side(even: tl.tensor, odd: tl.tensor) -> Strands:
     return (tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 1)), (even.shape[0], 2 * even.shape[1])),)
 
 
@@ -27,12 +28,26 @@ def _low_bytes(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def of_words(words: tl.tensor) -> Strands:
+    if INTERPRETED:
+        strands: Strands = _low_bytes(words), _low_bytes(words >> 8)
+    else:
+        # Three instructions for four numbers. Triton's own take nine, and decoding would wait for them.
+        strands = tl.inline_asm_elementwise(
+            """{ .reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted;
+            cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }""",
+            "=r,=r,r", [words], (tl.float16, tl.float16), True, 2,
+        )  # fmt: skip
+    return strands
+
+
+@triton.jit
 def of_queries(queries: tl.tensor, FP8: tl.constexpr, WARP_GROUPS: tl.constexpr) -> Strands:
     result: Strands = (queries,)
     if FP8:
         result = tl.split(tl.reshape(queries.to(tl.float16), (queries.shape[0], queries.shape[1] // 2, 2)))
         if WARP_GROUPS:
-            result = _side_by_side(result[0], result[1])
+            result = side_by_side(result[0], result[1])
     return result
 
 
@@ -50,8 +65,7 @@ def load(
     if TWO:
         pair = first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
         inside = readable & ((pair < DIM // 2) | (DIM % COLUMNS == 0))
-        words = tl.load(rows.to(tl.pointer_type(tl.int16)) + pair, inside, 0)
-        result: Strands = _low_bytes(words), _low_bytes(words >> 8)
+        result: Strands = of_words(tl.load(rows.to(tl.pointer_type(tl.int16)) + pair, inside, 0))
     else:
         column = first + tl.arange(0, COLUMNS)[None, :]
         whole = tl.load(rows + column, readable & ((column < DIM) | (DIM % COLUMNS == 0)), 0.0)
@@ -62,7 +76,7 @@ def load(
 @triton.jit
 def score(queries: Strands, keys: Strands) -> tl.tensor:
     if len(keys) > len(queries):
-        keys = _side_by_side(keys[0], keys[1])
+        keys = side_by_side(keys[0], keys[1])
     scores = tl.dot(queries[0], keys[0].T, input_precision="ieee")
     if len(keys) > 1:
         scores = tl.dot(queries[1], keys[1].T, scores)

@@ -19,6 +19,7 @@ class AttentionTile(NamedTuple):
     stages: int
     side_by_side: int = 2  # programs that keep a processor busy
     registers: int | None = None
+    specialized: bool = False  # Hopper's kernel, where `warps` only fetch
 
 
 def narrow_tile(group: int, head_dim: int, dtype: torch.dtype, fp8_cache: bool) -> AttentionTile:
@@ -36,6 +37,9 @@ def wide_tile(gpu: Gpu, narrow: AttentionTile, dtype: torch.dtype, fp8_cache: bo
     if dtype == torch.float32:
         return narrow
     columns = min(narrow.columns, _MOST_COLUMNS)
+    if rows > _MOST_ROWS_OF_DRAFTS and gpu.hopper and narrow.columns in (64, 128) and narrow.lines <= 128:
+        # Fewer fetching warps would start with 256 registers, which `many_rows.REGISTERS` warns of.
+        return AttentionTile(128, columns, 8, 4, side_by_side=1, registers=128, specialized=True)
     if rows > _MOST_ROWS_OF_DRAFTS and gpu.shared_bytes > (160 if columns == narrow.columns else 220) * 1024:
         return AttentionTile(max(narrow.lines, 128), columns, 8, 3, side_by_side=1)
     return AttentionTile(max(narrow.lines, 64), columns, 4, 3 if fp8_cache else 2)

@@ -12,17 +12,15 @@ from torch import Tensor
 
 from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.cuda.head import Head
-from ekiden.worker.kernels.cuda.launch import Launch, capture, load_together, run_all
+from ekiden.worker.kernels.cuda.launch import capture, load_together, run_all
 from ekiden.worker.kernels.cuda.matmul import Linear
 from ekiden.worker.kernels.cuda.mixture import Mixture
 from ekiden.worker.kernels.cuda.paged import PagedOps
-from ekiden.worker.kernels.cuda.step import Needs, bucket_sizes
+from ekiden.worker.kernels.cuda.step import Needs, Part, bucket_sizes
 from ekiden.worker.kernels.ops import Batch, Cache, Ints, Scales, Scores, Setup
 
 # A kernel with no work costs a microsecond or two. Small steps are captured without those as well.
 MOST_ROWS_WITH_VARIANTS = 128
-
-Part = list[tuple[Needs, Launch]]
 
 
 class CudaBackend(PagedOps):
@@ -78,7 +76,7 @@ class CudaBackend(PagedOps):
 
     def experts(self, x: Tensor, router: Linear, gate_up: Linear, down: Linear, out: Tensor) -> None:
         assert self._mixture
-        inputs = self._rounded(x, gate_up.weight, gate_up.scales) if gate_up.scales else x
+        inputs = self._rounded(x, gate_up.weight, gate_up.scales, keep=True) if gate_up.scales else x
         launches = self._mixture.launches(self._step, x, inputs, router, gate_up, down, out)
         self._launches += [(Needs.NARROW, launch) for launch in launches]
 

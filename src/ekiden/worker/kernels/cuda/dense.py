@@ -7,18 +7,18 @@ import triton
 from torch import Tensor
 
 from ekiden.core.errors import StartupError
-from ekiden.worker.kernels.cuda import rowwise
+from ekiden.worker.kernels.cuda import fusion, rowwise
 from ekiden.worker.kernels.cuda.fp8 import Rounded, WeightScales, whole_blocks
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch
-from ekiden.worker.kernels.cuda.matmul import Linear, absorb_rounding, multiply
-from ekiden.worker.kernels.cuda.step import Needs, StepInputs
+from ekiden.worker.kernels.cuda.matmul import Linear, multiply
+from ekiden.worker.kernels.cuda.step import Needs, Part, StepInputs
 from ekiden.worker.kernels.ops import FP8, SCALE_BLOCK, Backend, Cache, Scales, Setup
 
 
 class DenseOps(Backend[Linear]):
     _cache: Cache
     _step: StepInputs
-    _launches: list[tuple[Needs, Launch]]
+    _launches: Part
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -57,6 +57,8 @@ class DenseOps(Backend[Linear]):
         out: Tensor,
         delta_weight: Tensor | None = None,
     ) -> None:
+        if delta is not None and delta_weight is None and fusion.absorb_addition(self._launches, delta, residual):
+            delta = None
         eps = self.setup.spec.norm_eps
         self._rowwise(rowwise.add_norm, residual, delta, delta_weight, weight, out, None, EPS=eps, STRIDE=out.stride(0))
 
@@ -72,11 +74,10 @@ class DenseOps(Backend[Linear]):
             self._rooms[kind] = Rounded.room(self.setup.max_rows, weight, scales)
         return self._rooms[kind]
 
-    def _rounded(self, x: Tensor, weight: Tensor, scales: WeightScales) -> Rounded:
-        """`x` in FP8, good until the next call."""
+    def _rounded(self, x: Tensor, weight: Tensor, scales: WeightScales, keep: bool = False) -> Rounded:
+        """`x` in FP8, good until the next call. Without `keep`, `x` itself may never be stored."""
         step, rounded = self._step, self._room(weight, scales)
-        absorbers = (rowwise.absorb_rounding, absorb_rounding) if self._launches else ()
-        if not any(absorb(self._launches[-1][1], x, rounded, scales) for absorb in absorbers):
+        if not fusion.absorb_rounding(self._launches, x, rounded, scales, keep):
             self._launches.append((Needs.NARROW, rowwise.rounding(self._gpu, step.rows, step.size, x, rounded, scales)))
         return rounded
 

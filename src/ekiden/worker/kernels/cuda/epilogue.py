@@ -30,7 +30,12 @@ def activate(sums: tl.tensor, bias: tl.tensor, output: tl.tensor, N: tl.constexp
 @triton.jit
 def store(
     out: tl.tensor, values: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr, ADD: tl.constexpr = False,
 ) -> None:  # fmt: skip
     inside = (row < rows)[:, None] & (column < WIDTH)[None, :]
-    tl.store(out + row.to(tl.int64)[:, None] * STRIDE + column[None, :], values.to(out.dtype.element_ty), inside)
+    at, rounded = out + row.to(tl.int64)[:, None] * STRIDE + column[None, :], values.to(out.dtype.element_ty)
+    if ADD:
+        # Each element gets one term, so there is no order to keep. The cache adds, and no thread waits for a load.
+        tl.atomic_add(at, rounded, inside, sem="relaxed")
+    else:
+        tl.store(at, rounded, inside)

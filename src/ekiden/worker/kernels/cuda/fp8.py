@@ -21,6 +21,8 @@ BLOCK = tl.constexpr(ops.SCALE_BLOCK)
 FP8_MAX, LEAST_PEAK = tl.constexpr(ops.FP8_MAX), tl.constexpr(ops.LEAST_PEAK)
 # No tile has more rows, so the inputs' scales are read with no mask.
 _MOST_TILE_ROWS = 256
+# In place of a `Rounded.target`.
+NO_TARGET = (None,) * 4
 
 
 class WeightScales(NamedTuple):

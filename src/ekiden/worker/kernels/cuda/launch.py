@@ -10,6 +10,9 @@ import triton.language as tl
 
 from ekiden.worker import graphs
 
+# The interpreter runs no assembly.
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 class Gpu(NamedTuple):
     """What tile choices may depend on."""

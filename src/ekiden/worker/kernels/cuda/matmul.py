@@ -42,7 +42,7 @@ def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor | Rounded, matrix
         options["STAGES"] = tile.stages
         if tile.kernel == "many_rows":
             options["maxnreg"] = REGISTERS[tile.warps]
-            return Launch(gpu, many_rows, programs, rows, *operands, bias, out, None, None, **options)
+            return Launch(gpu, many_rows, programs, rows, *operands, bias, out, None, **options)
         # Uncapped, a program would claim all registers, and keep the small kernels off its processor.
         return Launch(gpu, preloading, grid[:1], rows, *operands, bias, out, None, maxnreg=96, **options)
     options["num_stages"] = tile.stages
@@ -61,24 +61,6 @@ def _staged_scales(x: Rounded, scales: WeightScales, tile: Tile) -> list[Any]:
         scale_tiles(x.scales, tile.rows, tile.inputs, uniform=False),
         scale_tiles(scales.values, tile.outputs, tile.inputs, scales.uniform),
     ]
-
-
-def absorb_rope_write(product: Launch, qkv: Tensor, tables: tuple[Any, ...], head_dim: int, **sizes: int) -> bool:
-    """Have the product that makes `qkv` rotate and cache its heads, if each of its programs holds just one."""
-    if product.kernel is not preloading or product.args[-2] is not qkv or product.options["TN"] != head_dim:
-        return False
-    product.args, product.options = (*product.args[:-1], tables), product.options | sizes
-    return True
-
-
-def absorb_rounding(product: Launch, x: Tensor, rounded: Rounded, scales: WeightScales) -> bool:
-    """Have the product that makes `x` round it too, if that takes no scale from its values and no padding."""
-    if product.kernel is not many_rows or product.args[-3] is not x or rounded.values.shape != x.shape:
-        return False
-    if scales.fixed is None or product.args[1].base.data_ptr() == rounded.values.data_ptr():
-        return False
-    product.args = (*product.args[:-2], rounded.values, scales.fixed)
-    return True
 
 
 @triton.jit

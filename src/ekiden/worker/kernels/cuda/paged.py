@@ -13,7 +13,9 @@ from ekiden.worker.kernels.cuda import attention, rotary
 from ekiden.worker.kernels.cuda.attention_steps import PART_EXTRA
 from ekiden.worker.kernels.cuda.attention_tiles import AttentionTile, narrow_tile, wide_tile
 from ekiden.worker.kernels.cuda.dense import DenseOps
-from ekiden.worker.kernels.cuda.matmul import absorb_rope_write
+from ekiden.worker.kernels.cuda.fp8 import NO_TARGET
+from ekiden.worker.kernels.cuda.fusion import absorb_rope_write
+from ekiden.worker.kernels.cuda.hopper.attention import attend_wide
 from ekiden.worker.kernels.cuda.pieces import Cutter, Width
 from ekiden.worker.kernels.cuda.step import Needs, StepInputs
 from ekiden.worker.kernels.ops import CachedLayer, Ints, QkNorm, Setup
@@ -50,8 +52,7 @@ class PagedOps(DenseOps):
         step, spec, head_tile = self._step, self.setup.spec, 16
         tables: tuple[Any, ...] = (step.positions, step.slots, *self._pages(layer), rotations, *self._scales(layer))
         # A norm's sum must be taken by one kernel in every bucket.
-        product = self._launches[-1][1] if self._launches and not norm else None
-        if not (product and absorb_rope_write(product, qkv, tables, spec.head_dim, **self._paging())):
+        if norm or not absorb_rope_write(self._launches, qkv, tables, spec.head_dim, **self._paging()):
             self._add(
                 rotary.rope_write, (step.size, triton.cdiv(spec.qkv_size, spec.head_dim * head_tile)),
                 step.rows, tables, qkv, *(norm or (None, None)), spec.norm_eps,
@@ -67,7 +68,7 @@ class PagedOps(DenseOps):
         # Without a register count to aim for, the assembler would wait for each of the join's loads in turn.
         self._add(
             attention.join, (triton.cdiv(spec.heads, JOINED_HEADS), min(step.size, self._gpu.processors)),
-            spans.joins, step.work, self._parts, out, self._scales(layer)[1], level=Needs.JOIN,
+            spans.joins, step.work, self._parts, self._scales(layer)[1], out, NO_TARGET, level=Needs.JOIN,
             HEADS=spec.heads, LINES=JOINED_HEADS, maxnreg=128, **self._dims(),
         )  # fmt: skip
 
@@ -76,13 +77,19 @@ class PagedOps(DenseOps):
     ) -> None:
         """Programs loop over their work. There are enough to fill the GPU, and at least one for each of `pieces`."""
         spec, (key_scale, value_scale) = self.setup.spec, self._scales(layer)
-        slices = triton.cdiv(spec.head_dim, tile.columns)
+        if tile.specialized:
+            kernel, options = attend_wide, {"STAGES": tile.stages}
+        else:
+            kernel, options = (
+                attention.attend,
+                {"LINES": tile.lines, "COLUMNS": tile.columns, "num_stages": tile.stages},
+            )
         self._add(
-            attention.attend, (max(pieces * spec.kv_heads, tile.side_by_side * self._gpu.processors // slices), slices),
-            span, self._step.work, self._segment_ends[layer.window], *self._pages(layer), qkv, out, self._parts,
-            math.log2(math.e) * spec.attention_scale * key_scale, value_scale, level=level,
-            WINDOWED=layer.window is not None, FIRST_KEY=layer.first_key, LINES=tile.lines, COLUMNS=tile.columns,
-            num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, **self._dims(), **self._paging(),
+            kernel, (max(pieces * spec.kv_heads, self._programs(tile)), self._slices(tile)),
+            span, self._step.work, self._segment_ends[layer.window], *self._pages(layer), qkv,
+            math.log2(math.e) * spec.attention_scale * key_scale, self._parts, value_scale, out, NO_TARGET, level=level,
+            WINDOWED=layer.window is not None, FIRST_KEY=layer.first_key, num_warps=tile.warps, maxnreg=tile.registers,
+            **options, **self._dims(), **self._paging(),
         )  # fmt: skip
 
     def _step_inputs(self, size: int) -> StepInputs:
@@ -92,8 +99,14 @@ class PagedOps(DenseOps):
         return wide_tile(self._gpu, self._narrow, self.setup.dtype, self.setup.fp8_cache, rows)
 
     def _width(self, tile: AttentionTile, short: int) -> Width:
-        parallel = max(self._gpu.processors // self.setup.spec.kv_heads, 1)
-        return Width(tile.lines // self._group, tile.side_by_side * parallel, short)
+        return Width(tile.lines // self._group, max(self._programs(tile) // self.setup.spec.kv_heads, 1), short)
+
+    def _slices(self, tile: AttentionTile) -> int:
+        return int(triton.cdiv(self.setup.spec.head_dim, tile.columns))
+
+    def _programs(self, tile: AttentionTile) -> int:
+        """For each slice of a head, to fill the GPU."""
+        return tile.side_by_side * self._gpu.processors // self._slices(tile)
 
     def _pages(self, layer: CachedLayer) -> tuple[Tensor, Tensor]:
         """The layer's page table, and its part of the first page."""

@@ -40,6 +40,7 @@ class Work(NamedTuple):
     wide: Ints  # many tokens each: of a prompt, or of sequences that share their keys
     narrow: Ints  # a few tokens each
     joins: Ints
+    alone: int  # how many of the first wide pieces are a program's whole load
 
 
 def segment_bounds(positions: int, window: Window) -> Ints:
@@ -95,16 +96,16 @@ class Cutter:
         pieces = _whole_histories(batch, self.narrow.tokens, wide.tokens, self.window)
         members = joins = _NOTHING
         tiles = pieces[:, _END_TILE] - pieces[:, _FIRST_TILE]
-        split = self._too_long(pieces, tiles, wide) | self._worth_sharing(pieces, tiles)
+        split = self._too_long(pieces, tiles, wide) | ((sharers := self._sharers(pieces, tiles // 4)) > 1)
         if split.any():
-            first_segments, counts = self._parts_of(pieces, tiles)
+            first_segments, counts = self._parts_of(pieces, self._leads(pieces, tiles, sharers, wide))
             split &= (counts * pieces[:, _TOKENS] * split).cumsum() <= self.max_parts
             parts, members, joins = self._split(pieces[split], first_segments[split], counts[split], wide)
             pieces = np.concatenate([pieces[~split], parts])
         # Longest first, so that the GPU does not end on a long one.
         pieces = pieces[(pieces[:, _FIRST_TILE] - pieces[:, _END_TILE]).argsort(kind="stable")]
         is_wide = pieces[:, _TOKENS] > self.narrow.tokens
-        return Work(members, pieces[is_wide], pieces[~is_wide], joins)
+        return Work(members, pieces[is_wide], pieces[~is_wide], joins, _count_alone(pieces[is_wide], wide.parallel))
 
     def _too_long(self, pieces: Ints, tiles: Array, wide: Width) -> Array:
         """The histories that would keep the other processors waiting."""
@@ -114,30 +115,38 @@ class Cutter:
         narrow_limit = max(2 * (int(tiles.sum()) - wide_tiles) // self.narrow.parallel, self.narrow.short)
         return tiles > np.where(is_wide, wide_limit, narrow_limit)
 
-    def _worth_sharing(self, pieces: Ints, tiles: Array) -> Array:
-        """The single tokens that have a quarter of their history or more in common with another."""
-        worth = np.zeros(len(pieces), bool)
+    def _sharers(self, pieces: Ints, tiles: Array) -> Array:
+        """For each single token: how many, itself included, have the first so many tiles of its history."""
+        sharers = np.ones(len(pieces), int)
         if len(pieces) > 1:
-            segments = (
-                self.bounds.searchsorted(pieces[:, _FIRST_TILE] + np.maximum(tiles // 4, _LEAST_SHARED_TILES)) - 1
-            )
+            segments = self.bounds.searchsorted(pieces[:, _FIRST_TILE] + np.maximum(tiles, _LEAST_SHARED_TILES)) - 1
             pages = self._shareable_pages(pieces, np.minimum(segments, len(self.bounds) - 2))
             known = pages >= 0
             _, group, sizes = np.unique(pages[known], return_inverse=True, return_counts=True)
-            worth[known] = sizes[group] > 1
-        return worth
+            sharers[known] = sizes[group]
+        return sharers
 
     def _shareable_pages(self, pieces: Ints, segments: Array) -> Array:
         """The last page of a segment of each piece, or -1 unless that lies wholly before the piece's one token."""
         before = self.bounds[segments + 1] * KEY_TILE.value <= pieces[:, _POSITION]
         return np.where(before & (pieces[:, _TOKENS] == 1), self._last_pages[pieces[:, _SLOT], segments], -1)
 
-    def _parts_of(self, pieces: Ints, tiles: Array) -> tuple[Array, Array]:
-        """The segment that ends the first part of each history, and its number of parts.
+    def _leads(self, pieces: Ints, tiles: Array, sharers: Array, wide: Width) -> Array:
+        """The tiles in each history's first part. Merging starts from nothing, so that alone may hold several segments.
 
-        Merging starts from nothing, so the first part alone may hold several segments: up to an eighth of the history.
+        It takes up to an eighth of the history; of one that is shared, as much as all its sharers have in common, up to
+        a program's fair load.
         """
-        leads = _LEAD_TILES[_LEAD_TILES[1:].searchsorted(tiles // 8, "right")]
+        leads: Array = _LEAD_TILES[_LEAD_TILES[1:].searchsorted(tiles // 8, "right")]
+        if not self.window and (shared := sharers > self.narrow.tokens).any():
+            load = (tiles / np.minimum(sharers, wide.tokens)) @ shared / wide.parallel
+            most = np.where(shared, np.minimum(tiles, load), 0)
+            for lead in 1 << np.arange(2, int(most.max()).bit_length()):
+                leads[(lead <= most) & (lead > leads) & (self._sharers(pieces, lead) >= sharers)] = lead
+        return leads
+
+    def _parts_of(self, pieces: Ints, leads: Array) -> tuple[Array, Array]:
+        """The segment that ends the first part of each history, and its number of parts."""
         first_segments = self.bounds.searchsorted(pieces[:, _FIRST_TILE] + leads - 1) - 1
         return first_segments, self.bounds.searchsorted(pieces[:, _END_TILE]) - first_segments
 
@@ -174,6 +183,16 @@ class Cutter:
         pieces[:, _TOKENS] = np.diff(first_members, append=len(members))
         pieces[:, _MEMBERS] = first_members * MEMBER_WORDS.value
         return pieces, members, joins
+
+
+def _count_alone(pieces: Ints, parallel: int) -> int:
+    """How many of the first pieces are each about as long as what the programs after theirs would have to do."""
+    if len(pieces) <= parallel:
+        return 0
+    tiles = pieces[:, _END_TILE] - pieces[:, _FIRST_TILE]
+    first = tiles[: parallel - 1]
+    loads = (tiles.sum() - first.cumsum()) / np.arange(parallel - 1, 0, -1)
+    return int((first >= 0.9 * loads).cumprod().sum())
 
 
 def _ranges(counts: Array) -> Array:

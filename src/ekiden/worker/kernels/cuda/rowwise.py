@@ -7,7 +7,8 @@ from torch import Tensor
 from ekiden.worker.kernels.cuda.fp8 import Rounded, WeightScales, store_rounded
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch, await_inputs
 
-_MOST_PIECE_VALUES = 4096
+# Of a row, for one program: in a step of few rows, where its latency counts, and in a larger one.
+_FEW_ROWS, _SHORT_PIECE, _LONG_PIECE = 32, 256, 4096
 
 
 def rounding(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor, rounded: Rounded, scales: WeightScales) -> Launch:
@@ -15,18 +16,9 @@ def rounding(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor, rounded: Rounded
     width = x.shape[1]
     piece = triton.next_power_of_2(rounded.values.shape[1])
     if scales.scaling == "blocks" or scales.fixed:
-        piece = min(piece, _MOST_PIECE_VALUES)
+        piece = min(piece, _SHORT_PIECE if most_rows <= _FEW_ROWS else _LONG_PIECE)
     options = {"WIDTH": width, "PIECE": piece, "SCALING": scales.scaling, "num_warps": min(max(piece // 1024, 1), 16)}
     return Launch(gpu, round_rows, (most_rows, triton.cdiv(width, piece)), rows, x, rounded.target(scales), **options)
-
-
-def absorb_rounding(producer: Launch, x: Tensor, rounded: Rounded, scales: WeightScales) -> bool:
-    """Have the norm that makes `x` round it too."""
-    if producer.kernel is not add_norm or producer.args[-2] is not x:
-        return False
-    producer.args = (*producer.args[:-1], rounded.target(scales))
-    producer.options["SCALING"] = scales.scaling
-    return True
 
 
 @triton.jit
@@ -60,7 +52,7 @@ def add_norm(
     target: tl.tensor, EPS: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
     EARLY: tl.constexpr, SCALING: tl.constexpr = None,
 ) -> None:  # fmt: skip
-    """Given `SCALING`, this also does the work of `round_rows`."""
+    """Given a `target`, this also does the work of `round_rows`, and then needs no `out`."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     live, inside, at = row < tl.load(rows), column < WIDTH, row * WIDTH + column
     gain = None if weight is None else tl.load(weight + column, inside & live, 0.0)
@@ -72,7 +64,8 @@ def add_norm(
             x = (x.to(tl.float32) + _normed(tl.load(delta + at, inside, 0.0), delta_gain, EPS, WIDTH)).to(x.dtype)
             tl.store(residual + at, x, inside)
         normed = _normed(x, gain, EPS, WIDTH).to(x.dtype)
-        tl.store(out + row * STRIDE + column, normed, inside)
+        if out is not None:
+            tl.store(out + row * STRIDE + column, normed, inside)
         if SCALING is not None:
             store_rounded(target, normed, row, 0, WIDTH, SCALING)
 

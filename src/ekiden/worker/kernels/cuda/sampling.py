@@ -5,14 +5,13 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ekiden.worker.kernels import ops
-from ekiden.worker.kernels.cuda.launch import await_inputs
+from ekiden.worker.kernels.cuda.launch import INTERPRETED, await_inputs
 
 NOT_FINITE = tl.constexpr(ops.NOT_FINITE)
 INF = tl.constexpr(float("inf"))
 NO_TOKEN = tl.constexpr(2**31 - 1)
 # A row's words: those of `ops.DRAW` (key, temperature, top_p, min_p, top_k), then its slot.
 DRAW_WORDS = tl.constexpr(7)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit

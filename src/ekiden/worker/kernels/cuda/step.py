@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ekiden.worker.kernels.cuda.launch import Launch
 from ekiden.worker.kernels.cuda.pieces import Cutter, Width
 from ekiden.worker.kernels.ops import Batch, Ints, Setup
 
@@ -20,6 +21,10 @@ class Needs(IntEnum):
     WIDE = 2
 
 
+# The launches of a step between two cuts, each with the level from which it is needed.
+Part = list[tuple[Needs, Launch]]
+
+
 def bucket_sizes(max_rows: int) -> list[int]:
     """Kernels read the true number of rows, so a bucket only picks tiles and grids, and few are needed."""
     sizes = [1, 8]
@@ -30,7 +35,8 @@ def bucket_sizes(max_rows: int) -> list[int]:
 
 
 class Spans(NamedTuple):
-    """For each array of a `Work`: where it starts in `StepInputs.work`, its length, and where the members start."""
+    """For each array of a `Work`: where it starts in `StepInputs.work`, its length, where the members start, and
+    how many of its pieces have programs to themselves."""
 
     wide: Tensor
     narrow: Tensor
@@ -57,10 +63,10 @@ class StepInputs:
         for cutter in self._cutters:
             work = cutter.cut(batch, self.wide)
             members, end = end, end + work.members.size
-            for array in work[1:]:
-                header += end, len(array), members, 0
+            for array, alone in ((work.wide, work.alone), (work.narrow, 0), (work.joins, 0)):
+                header += end, len(array), members, alone
                 end += array.size
-            arrays += work
+            arrays += work.members, work.wide, work.narrow, work.joins
             needs = max(needs, Needs.WIDE if len(work.wide) else Needs.JOIN if len(work.joins) else Needs.NARROW)
         staged = torch.empty(self._starts[-1] + end, dtype=torch.int32, pin_memory=self._words.is_cuda)
         words = staged.numpy()

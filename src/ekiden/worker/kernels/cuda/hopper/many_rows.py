@@ -76,7 +76,7 @@ def _sum_uniform_blocks(
 @gluon.jit
 def _finish(
     sums: tl.tensor, rows: tl.tensor, first_row: tl.tensor, number: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    rounded: tl.tensor, fixed: tl.tensor, N: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr,
+    target: tl.tensor, N: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store the results of the sums that are `number`-th across the matrix."""
     SUMS: tl.constexpr = operands.sums_layout(sums.shape[0], sums.shape[1])
@@ -88,17 +88,18 @@ def _finish(
     values = gl.convert_layout(values.to(out.dtype.element_ty), RESULTS)
     row = first_row + gl.arange(0, values.shape[0], gl.SliceLayout(1, RESULTS))
     column = number * values.shape[1] + gl.arange(0, values.shape[1], gl.SliceLayout(0, RESULTS))
-    store(out, values, row, column, rows, WIDTH, STRIDE)
-    if rounded is not None:
-        store(rounded, to_fp8(values.to(gl.float32), fixed), row, column, rows, WIDTH, WIDTH)
+    if target is None:
+        store(out, values, row, column, rows, WIDTH, STRIDE, ADD)
+    else:
+        store(target[0], to_fp8(values.to(gl.float32), target[3]), row, column, rows, WIDTH, WIDTH)
 
 
 @gluon.jit
 def _multiply(
     rows: tl.tensor, inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, x_scales: tl.tensor,
-    weight_scales: tl.tensor, bias: tl.tensor, out: tl.tensor, rounded: tl.tensor, fixed: tl.tensor,
+    weight_scales: tl.tensor, bias: tl.tensor, out: tl.tensor, target: tl.tensor,
     COLUMNS: tl.constexpr, STEPS: tl.constexpr, N: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr,
-    SCALING: tl.constexpr,
+    SCALING: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     TM: tl.constexpr = inputs[1].shape[2]
     TN: tl.constexpr = weights[1].shape[2]
@@ -127,17 +128,17 @@ def _multiply(
         turn += STEPS
         for part in gl.static_range(len(parts)):
             number = column * len(parts) + part
-            _finish(parts[part], rows, first_row, number, bias, out, rounded, fixed, N, STRIDE, GATE)
+            _finish(parts[part], rows, first_row, number, bias, out, target, N, STRIDE, GATE, ADD)
 
 
 @gluon.jit
 def many_rows(
     row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, x_scales: tl.tensor, weight_scales: tl.tensor,
-    bias: tl.tensor, out: tl.tensor, rounded: tl.tensor, fixed: tl.tensor, N: tl.constexpr, K: tl.constexpr,
+    bias: tl.tensor, out: tl.tensor, target: tl.tensor, N: tl.constexpr, K: tl.constexpr,
     STRIDE: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
-    TK: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
+    TK: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr, ADD: tl.constexpr = False,
 ) -> None:  # fmt: skip
-    """Given `rounded`, the results also go there, in FP8 over the `fixed` scale."""
+    """With `ADD`, the results are added to `out`. Given a `target` with a fixed scale, they go there instead."""
     COLUMNS: tl.constexpr = (N + TN - 1) // TN
     STEPS: tl.constexpr = (K + TK - 1) // TK
     tl.extra.cuda.gdc_launch_dependents()
@@ -147,8 +148,8 @@ def many_rows(
     ring = barriers(STAGES, 1, 1)
     gl.warp_specialize(
         [
-            (_multiply, (rows, inputs, weights, ring, x_scales, weight_scales, bias, out, rounded, fixed,
-                         COLUMNS, STEPS, N, STRIDE, GATE, SCALING)),
+            (_multiply, (rows, inputs, weights, ring, x_scales, weight_scales, bias, out, target,
+                         COLUMNS, STEPS, N, STRIDE, GATE, SCALING, ADD)),
             (_fetch, (rows, inputs, weights, ring, COLUMNS, STEPS)),
         ],
         worker_num_warps=[1],

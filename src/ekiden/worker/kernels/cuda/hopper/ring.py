@@ -3,11 +3,12 @@
 import triton.experimental.gluon.language as gl
 import triton.language as tl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 # These were renamed after Triton 3.6.
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+copy_elements = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
