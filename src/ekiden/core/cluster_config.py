@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast, get_args
+from typing import Annotated, Any, Literal, NamedTuple, cast, get_args
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, structs
@@ -13,8 +13,6 @@ from ekiden.core.foreign.tables import NOT_NEEDED_BY_FRONT
 from ekiden.core.foreign.translate import translate
 from ekiden.core.messages import Role
 from ekiden.core.schema import about, overlay, parse, refuse_unknown
-
-S = TypeVar("S", bound=Struct)
 
 RouterType = Literal["round_robin", "load_balancing", "kv_cache_aware", "conversation"]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -218,7 +216,7 @@ def parse_address(url: str) -> Address:
     raise StartupError(f"{url!r} is not an address of the form host:port or http://host:port")
 
 
-def split_options(values: Mapping[str, Any], shape: type[S]) -> tuple[S, Options]:
+def split_options[S: Struct](values: Mapping[str, Any], shape: type[S]) -> tuple[S, Options]:
     """Check one mapping that holds both a front's keys, the fields of `shape`, and its workers'."""
     own, rest = _split_keys(translate(values), shape)
     return parse(own, shape), parse_options(rest)

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import msgspec
 from msgspec import Meta, Struct, inspect
 
 from ekiden.core.errors import StartupError, suggest
-
-S = TypeVar("S", bound=Struct)
 
 _PLAIN_TYPES = {inspect.BoolType: bool, inspect.IntType: int, inspect.FloatType: float}
 
@@ -45,7 +43,7 @@ def all_settings(shape: type[Struct], prefix: str = "") -> Iterator[tuple[str, S
             yield from all_settings(setting.section, f"{prefix}{name}.")
 
 
-def parse(values: Mapping[str, Any], shape: type[S], prefix: str = "") -> S:
+def parse[S: Struct](values: Mapping[str, Any], shape: type[S], prefix: str = "") -> S:
     """A key set to None takes its default. Numbers and truth values may come as text, as YAML leaves 1e9."""
     try:
         return msgspec.convert(_checked(values, shape, prefix), shape, strict=False)

@@ -8,15 +8,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from ekiden.core.errors import WorkerError
 from ekiden.front.choice import Choice
 from ekiden.front.fleet import Fleet
 from ekiden.front.front import SHUT_DOWN, Front
 from ekiden.front.model import Model
-
-T = TypeVar("T")
 
 
 class BackgroundFront:
@@ -77,7 +74,7 @@ class BackgroundFront:
             with suppress(RuntimeError):  # the user has closed that loop
                 loop.call_soon_threadsafe(_complete, waiters)
 
-    def _call(self, method: Callable[[T], object], argument: T) -> bool:
+    def _call[T](self, method: Callable[[T], object], argument: T) -> bool:
         with self._closing:
             if not self._closed:
                 self._calls.append(partial(method, argument))

@@ -3,13 +3,11 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from ekiden.core.errors import StartupError
-
-T = TypeVar("T")
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -54,7 +52,7 @@ def read_text(path: Path) -> str:
         raise StartupError(f"cannot read {path}: {error}") from None
 
 
-def read_json(path: Path, shape: type[T]) -> T:
+def read_json[T](path: Path, shape: type[T]) -> T:
     """A missing file reads as an empty object."""
     try:
         # Python's own parser, because transformers writes Infinity and NaN with it.

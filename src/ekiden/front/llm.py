@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import repeat
 from numbers import Integral
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, overload
 
 from msgspec import structs
 
@@ -31,7 +31,6 @@ from ekiden.front.results import RequestOutput
 from ekiden.front.status import cluster_info
 from ekiden.front.text.tokenizer import TOKENIZER_FILES
 
-T = TypeVar("T")
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = RequestParams | Sequence[RequestParams] | None
@@ -232,7 +231,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _one_each(check: Callable[..., T], arguments: dict[str, Any], count: int) -> list[T]:
+def _one_each[T](check: Callable[..., T], arguments: dict[str, Any], count: int) -> list[T]:
     """Each argument is one value, or a list with one a prompt. What all prompts share is checked only once."""
     lists = {name: value for name, value in arguments.items() if isinstance(value, list | tuple)}
     for name, values in lists.items():

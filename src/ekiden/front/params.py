@@ -2,15 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct, structs
 
 from ekiden.core.errors import RequestError
 from ekiden.core.messages import MAX_TOP_LOGPROBS
-
-T = TypeVar("T")
 
 Count = Annotated[int, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -94,7 +92,7 @@ def _parse_guide(given: Any) -> GuidedDecodingParams | None:
     return guide if asked else None
 
 
-def convert_field(value: Any, shape: type[T], param: str) -> T:
+def convert_field[T](value: Any, shape: type[T], param: str) -> T:
     """Like `convert`, for the value of one field."""
     try:
         return msgspec.convert(value, shape)
@@ -102,7 +100,7 @@ def convert_field(value: Any, shape: type[T], param: str) -> T:
         raise RequestError(f"invalid '{param}': {error!s:.500}", param) from None
 
 
-def convert(values: Mapping[str, Any], shape: type[T]) -> T:
+def convert[T](values: Mapping[str, Any], shape: type[T]) -> T:
     """Check a user's values against a struct's types and ranges. The error names the field."""
     try:
         return msgspec.convert(values, shape, str_keys=True)

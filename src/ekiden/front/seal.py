@@ -1,15 +1,12 @@
 """Messages that are signed with the cluster key."""
 
 import hmac
-from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from ekiden.core.errors import EkidenError
 from ekiden.curve import derive_secret
-
-S = TypeVar("S", bound=Struct)
 
 
 class ForgedError(EkidenError):
@@ -26,7 +23,7 @@ class Sealer:
         payload = msgspec.json.encode(message)
         return self._sign(type(message), payload) + b"." + payload
 
-    def open(self, sealed: bytes, shape: type[S]) -> S:
+    def open[S: Struct](self, sealed: bytes, shape: type[S]) -> S:
         signature, _, payload = sealed.partition(b".")
         if not hmac.compare_digest(signature, self._sign(shape, payload)):
             raise ForgedError("the message is not signed with this cluster's key")

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Iterable, Iterator
-from typing import Self, TypeVar
+from typing import Self
 
 import aiohttp
 import msgspec
@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from ekiden.core.errors import EkidenError
 
-Shape = TypeVar("Shape")
 Piece = tuple[float, bytes]  # part of a reply, and when it arrived on `time.perf_counter`
 
 # A request may queue for as long as the whole run takes, so only connecting has a deadline.
@@ -53,7 +52,7 @@ class Client:
     async def __aexit__(self, *exception: object) -> None:
         await self._session.close()
 
-    async def fetch(self, path: str, shape: type[Shape], body: object = None) -> Shape:
+    async def fetch[Shape](self, path: str, shape: type[Shape], body: object = None) -> Shape:
         """A reply that is one JSON value."""
         reply = b"".join(data for _, data in await self.request(path, body))
         try:
@@ -85,7 +84,7 @@ class Client:
             raise EkidenError(f"a request to {self.url}{path} failed: {error}") from None
 
 
-def events(pieces: Iterable[Piece], shape: type[Shape]) -> Iterator[tuple[float, Shape]]:
+def events[Shape](pieces: Iterable[Piece], shape: type[Shape]) -> Iterator[tuple[float, Shape]]:
     """Each server-sent event, with the time of the piece that completed it."""
     decode, unfinished = msgspec.json.Decoder(shape).decode, b""
     for arrived, data in pieces:

@@ -5,7 +5,6 @@ A submitted request that is not cancelled ends exactly once: it is among the cha
 """
 
 from collections import defaultdict
-from typing import Generic, TypeVar
 
 from msgspec import structs
 
@@ -36,10 +35,7 @@ class Request:
         self.arrived_sec = self.placed_sec = 0.0
 
 
-R = TypeVar("R", bound=Request)
-
-
-class Dispatcher(Generic[R]):
+class Dispatcher[R: Request]:
     def __init__(self, routing: Routing, patience_sec: float, pause_sec: float = 0.0) -> None:
         """A request that no live worker can take waits for one to join, for `patience_sec`.
 

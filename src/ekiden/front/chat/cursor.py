@@ -6,11 +6,8 @@ was cut. No character is scanned again once it is consumed, and at most a marker
 
 import re
 from collections.abc import Callable, Generator
-from typing import TypeAlias, TypeVar
 
-T = TypeVar("T")
-
-Waiting: TypeAlias = Generator[None, None, T]
+type Waiting[T] = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")

@@ -1,7 +1,7 @@
 """Request bodies. A field is used, known to be harmless, or refused by name."""
 
 from itertools import chain
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -19,8 +19,6 @@ from ekiden.front.params import (
     lacking,
     parse_params,
 )
-
-S = TypeVar("S", bound=Struct)
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default; a chat has none
 MAX_NESTING = 64
@@ -139,7 +137,7 @@ class Body:
     def __contains__(self, key: str) -> bool:
         return key in self._values
 
-    def take(self, shape: type[S]) -> S:
+    def take[S: Struct](self, shape: type[S]) -> S:
         return convert(self._pop_fields(shape), shape)
 
     def take_scheduling(self) -> Scheduling:

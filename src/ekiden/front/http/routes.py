@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -27,8 +26,6 @@ from ekiden.front.http.replies import Json, Reply
 from ekiden.front.params import SamplingParams, Scheduling
 from ekiden.front.prepare import Prompt, constrain
 from ekiden.front.status import cluster_info
-
-T = TypeVar("T")
 
 MAX_BODY_BYTES = 8 * 2**20
 _INLINE_BODY_BYTES = 8 * 2**10  # tokenizing more than this on the event loop would show in other clients' streams
@@ -163,7 +160,7 @@ def make_app(front: Front, access: Access, relay: Relay | None = None) -> web.Ap
     return Routes(front, access, relay).application()
 
 
-async def _read(request: web.Request, parse: Callable[[bytes], T]) -> T:
+async def _read[T](request: web.Request, parse: Callable[[bytes], T]) -> T:
     try:
         raw = await request.read()
     except web.RequestPayloadError as error:

@@ -10,7 +10,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
@@ -23,8 +23,6 @@ from ekiden.front.front import Front
 from ekiden.front.members.protocol import MemberError
 from ekiden.front.network import host_toward, is_loopback
 from ekiden.front.seal import ForgedError, Sealer
-
-S = TypeVar("S", bound=Struct)
 
 POLL_SEC = 1.0
 
@@ -117,7 +115,7 @@ class EtcdRegistry:
                     members.append(Address(entry.host, entry.port))
         return members, len(pairs) - len(members)
 
-    async def _call(self, method: str, shape: type[S], **fields: object) -> S:
+    async def _call[S: Struct](self, method: str, shape: type[S], **fields: object) -> S:
         """Asks each of etcd's servers in turn, until one answers."""
         problems = []
         for _ in range(len(self._servers)):
@@ -128,7 +126,7 @@ class EtcdRegistry:
                 self._servers.rotate(-1)
         raise MemberError("; ".join(problems))
 
-    async def _ask(self, server: Address, method: str, shape: type[S], body: bytes) -> S:
+    async def _ask[S: Struct](self, server: Address, method: str, shape: type[S], body: bytes) -> S:
         # Half of what a lease has left at a heartbeat, so that the next server can still save it.
         timeout = aiohttp.ClientTimeout((self._config.inactive_timeout_sec - self._config.heartbeat_interval_sec) / 2)
         url = f"http://{server}/v3/{method}"

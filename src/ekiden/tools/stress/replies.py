@@ -5,7 +5,7 @@ import random
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 
@@ -13,8 +13,6 @@ from ekiden.core.errors import EkidenError
 from ekiden.tools.client import Client, StatusError, events
 from ekiden.tools.stress.mix import Request
 from ekiden.tools.stress.schemas import check_against
-
-T = TypeVar("T")
 
 FIRST_RETRY_SEC, MAX_RETRY_SEC = 0.05, 2.0
 
@@ -94,7 +92,7 @@ class Sender:
         positions = zip(prompt, reply.choices[0].prompt_logprobs if reply.choices else [], strict=False)
         return [scores[token].logprob if scores and token in scores else None for token, scores in positions]
 
-    async def _retrying(self, send: Callable[[], Awaitable[T]]) -> T:
+    async def _retrying[T](self, send: Callable[[], Awaitable[T]]) -> T:
         backoff_sec = FIRST_RETRY_SEC
         while True:
             try:

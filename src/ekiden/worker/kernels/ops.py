@@ -15,7 +15,7 @@ values that a sequence's last row sees must reach that row.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,6 @@ from ekiden.core.layout import PageLayout, Window, arrange_pages
 from ekiden.core.spec import ModelSpec
 
 Ints = NDArray[np.int32]
-Matrix = TypeVar("Matrix")
 
 # How to sample one row of logits. `key` seeds the noise and stands for (seed, position).
 DRAW = np.dtype([("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4")])
@@ -138,7 +137,7 @@ class Scores(NamedTuple):
     ids: Tensor  # int32 [rows, 1 + top]; column 0 is the token's rank: 1 + the number of greater logits
 
 
-class Backend(ABC, Generic[Matrix]):
+class Backend[Matrix](ABC):
     """The decoder's ops, from `embed` to `experts`, are called only by the function given to `record`. They take whole
     buffers of `max_rows` rows, touch the rows of the step being replayed, and write to `out`.
 
@@ -227,7 +226,7 @@ class Backend(ABC, Generic[Matrix]):
     def record(self, forward: Callable[[], None], cache: Cache, head: Matrix) -> None:
         """Learn the step, and compile all that serving will need. This may write to any page."""
 
-    def note_pages(self, groups: Ints, slots: Ints, blocks: Ints, pages: Ints) -> None:
+    def note_pages(self, groups: Ints, slots: Ints, blocks: Ints, pages: Ints) -> None:  # noqa: B027
         """Learn of writes to the page table, which show the host which sequences share a prefix."""
 
     @abstractmethod
@@ -271,5 +270,5 @@ class Backend(ABC, Generic[Matrix]):
         """A back end for a second model that takes turns with this one. Closing this one closes both."""
         return type(self)(setup)
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """End the back end's threads, if it has any."""

@@ -1,11 +1,11 @@
 """The one decoder that every family shares."""
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from ekiden.worker.kernels.ops import Backend, Cache, CachedLayer, Matrix, QkNorm
+from ekiden.worker.kernels.ops import Backend, Cache, CachedLayer, QkNorm
 from ekiden.worker.model.rope import rotation_table
 
 
@@ -17,7 +17,7 @@ class BranchNorms(NamedTuple):
 
 
 @dataclass
-class Layer(Generic[Matrix]):
+class Layer[Matrix]:
     attention_norm: Tensor
     qkv: Matrix
     qk_norm: QkNorm | None
@@ -31,14 +31,14 @@ class Layer(Generic[Matrix]):
 
 
 @dataclass
-class Weights(Generic[Matrix]):
+class Weights[Matrix]:
     embedding: Matrix | None  # only the first stage of a pipeline has it
     layers: list[Layer[Matrix]]
     final_norm: Tensor | None  # and only the last has this
     head: Matrix
 
 
-class Decoder(Generic[Matrix]):
+class Decoder[Matrix]:
     def __init__(self, ops: Backend[Matrix], weights: Weights[Matrix]) -> None:
         spec = ops.setup.spec
         self.ops, self.weights = ops, weights
@@ -96,7 +96,7 @@ class Decoder(Generic[Matrix]):
         """Attention or the MLP has left its result in `delta`."""
 
 
-def mlp(ops: Backend[Matrix], layer: Layer[Matrix], x: Tensor, gated: Tensor, out: Tensor) -> None:
+def mlp[Matrix](ops: Backend[Matrix], layer: Layer[Matrix], x: Tensor, gated: Tensor, out: Tensor) -> None:
     if layer.router is None:
         ops.matmul(x, layer.gate_up, gated)
         ops.matmul(gated, layer.down, out)

@@ -1,14 +1,12 @@
 """An EAGLE-3 head: one layer that reads a token, and features of the position before, from its target or itself."""
 
-from typing import Generic
-
 import torch
 from torch import Tensor
 
 from ekiden.core.errors import StartupError
 from ekiden.core.spec.families import FAMILIES
 from ekiden.core.spec.model import Linear
-from ekiden.worker.kernels.ops import Backend, CachedLayer, Matrix
+from ekiden.worker.kernels.ops import Backend, CachedLayer
 from ekiden.worker.model.checkpoint import Source
 from ekiden.worker.model.decoder import Decoder, Layer, Weights
 from ekiden.worker.model.matrices import MatrixReader
@@ -18,7 +16,7 @@ LAYER = "model.layers.0"
 EAGLE_FAMILY = FAMILIES["LlamaForCausalLM"]._replace(renames={r"^midlayer\.": f"{LAYER}."}, skipped=("t2d",))
 
 
-class EagleHead(Decoder[Matrix], Generic[Matrix]):
+class EagleHead[Matrix](Decoder[Matrix]):
     """`forward` finds each row's features in `residual`, and leaves there those for the next draft."""
 
     def __init__(self, ops: Backend[Matrix], weights: Weights[Matrix], feature_norm: Tensor, token_ids: Tensor) -> None:
@@ -38,7 +36,7 @@ class EagleHead(Decoder[Matrix], Generic[Matrix]):
         ops.add_norm(self.residual, self.delta, self.weights.final_norm, self.hidden)
 
 
-def load_eagle_head(
+def load_eagle_head[Matrix](
     source: Source, ops: Backend[Matrix], target: Decoder[Matrix], taps: tuple[int, ...]
 ) -> EagleHead[Matrix]:
     """Also has the target compute the features."""

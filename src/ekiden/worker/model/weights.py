@@ -8,7 +8,7 @@ from torch import Tensor
 from ekiden.core.errors import StartupError
 from ekiden.core.ranks.split import Shard, Split, shard_of
 from ekiden.core.spec.model import Linear, ModelSpec
-from ekiden.worker.kernels.ops import Backend, CachedLayer, Matrix, QkNorm
+from ekiden.worker.kernels.ops import Backend, CachedLayer, QkNorm
 from ekiden.worker.model.checkpoint import Source
 from ekiden.worker.model.decoder import BranchNorms, Layer, Weights
 from ekiden.worker.model.matrices import MatrixReader, Part
@@ -18,7 +18,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 CACHE_SCALES = (("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv_scale",))
 
 
-def load_weights(
+def load_weights[Matrix](
     source: Source,
     ops: Backend[Matrix],
     progress: Callable[[int, int], None],
@@ -45,7 +45,7 @@ def refuse_unused(spec: ModelSpec, names: Iterable[str]) -> None:
         raise StartupError(f"{spec.architecture} with this config.json has no use for tensor {unused[0]!r}{more}")
 
 
-def _load_ends(
+def _load_ends[Matrix](
     source: Source, reader: MatrixReader, ops: Backend[Matrix], spec: ModelSpec, shard: Shard
 ) -> tuple[Matrix | None, Matrix]:
     """The embedding table, on the first stage, and the head."""
@@ -70,7 +70,7 @@ def _load_ends(
     return embedding, ops.pack(head.weight, scales=head.scales)
 
 
-def _load_layer(
+def _load_layer[Matrix](
     source: Source, reader: MatrixReader, ops: Backend[Matrix], spec: ModelSpec, shard: Shard, index: int
 ) -> Layer[Matrix]:
     prefix = f"model.layers.{index}"

@@ -38,7 +38,9 @@ class Collectives:
         stages = [list(range(first, first + split.width)) for first in range(0, split.ranks, split.width)]
         with _threads_that_do_not_preempt():
             dist.init_process_group(backend, store=self._store, rank=rank, world_size=split.ranks, timeout=_FOR_EVER)
-            self._stage, _ = dist.new_subgroups_by_enumeration(stages, timeout=_FOR_EVER)
+            stage, _ = dist.new_subgroups_by_enumeration(stages, timeout=_FOR_EVER)
+        assert isinstance(stage, dist.ProcessGroup)  # every rank is in one
+        self._stage = stage
         self._connect(split)
 
     def _connect(self, split: Split) -> None:

@@ -1,19 +1,17 @@
 """The decoder, cut into parts between which the ranks of a stage exchange their rows."""
 
-from typing import Generic
-
-from ekiden.worker.kernels.ops import Backend, Cache, Matrix
+from ekiden.worker.kernels.ops import Backend, Cache
 from ekiden.worker.model.decoder import Decoder, Layer, Weights, mlp
 
 
-class HeadSplitDecoder(Decoder[Matrix], Generic[Matrix]):
+class HeadSplitDecoder[Matrix](Decoder[Matrix]):
     """Every part but the last leaves in `delta` this rank's term of a sum."""
 
     def _branch_ended(self) -> None:
         self.ops.cut()
 
 
-class SequenceSplitDecoder(Decoder[Matrix], Generic[Matrix]):
+class SequenceSplitDecoder[Matrix](Decoder[Matrix]):
     """It runs this rank's sequences up to each MLP. That runs on all ranks' rows, as a part of a second back end."""
 
     def __init__(self, ops: Backend[Matrix], weights: Weights[Matrix]) -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -19,8 +19,6 @@ from ekiden.core.tiers import Entry
 from ekiden.worker.bell import Bell
 from ekiden.worker.tiers.disk import Disk
 from ekiden.worker.tiers.host import HostPages, Slots
-
-T = TypeVar("T")
 
 STAGING_BYTES, LEAST_STAGING_SLOTS = 128 << 20, 4
 MOST_SAVES = 64
@@ -147,7 +145,7 @@ class TierStore:
         if self._disk:
             self._disk.close()
 
-    def _start(self, threads: ThreadPoolExecutor, work: Callable[..., T], *args: Any) -> Future[T]:
+    def _start[T](self, threads: ThreadPoolExecutor, work: Callable[..., T], *args: Any) -> Future[T]:
         future = threads.submit(work, *args)
         future.add_done_callback(lambda _: self.bell.ring())
         return future

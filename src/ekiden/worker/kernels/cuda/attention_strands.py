@@ -14,7 +14,8 @@ import triton.language as tl
 from ekiden.worker.kernels.cuda import attention_steps as steps
 from ekiden.worker.kernels.cuda.launch import INTERPRETED
 
-Strands: TypeAlias = tl.tuple
+# Not a `type` statement, which Triton would refuse as a global.
+Strands: TypeAlias = tl.tuple  # noqa: UP040
 
 
 @triton.jit
