@@ -28,7 +28,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from ekiden.core.errors import EkidenError
 from ekiden.tools.bench.report import Report, summarize
-from ekiden.tools.bench.roofline import Ceilings
+from ekiden.tools.bench.roofline import Ceilings, Roofline
 from ekiden.tools.bench.run import Run, bench_model
 from ekiden.tools.bench.workload import Workload, measure
 
@@ -107,6 +107,8 @@ ROWS = {
     "smoke": Row("tiny", Workload(input_len=16, output_len=16, requests=8, concurrency=8)),
 }
 DEFAULT_ROWS = ["G1", "G2", "G7"]
+# So few streams start together, and the time of a token is that of a decoding step.
+MOST_STREAMS_IN_STEP = 4
 
 
 def describe(reports: list[Report]) -> str:
@@ -121,6 +123,10 @@ def describe(reports: list[Report]) -> str:
         figure = (
             f"{report.output_tokens_per_s:,.0f} tok/s, {limit.share:.0%} of the limit, {limit.output_tokens_per_s:,.0f}"
         )
+        if report.tpot_ms and report.setup and work.requests == work.streams <= MOST_STREAMS_IN_STEP:
+            spec = report.setup.spec
+            least_ms = 1e3 * Roofline(spec, spec.dtype, limit.ceilings).decode_step_seconds(work, work.streams)
+            figure += f"; {report.tpot_ms.p50:.3f} ms a token, {least_ms / report.tpot_ms.p50:.0%} of {least_ms:.3f}"
     runs = " ".join(f"{run.duration_s:.2f}" for run in reports)
     return f"{work.streams} x {work.prompt_len} / {work.output_len}: {figure} (runs of {runs} s)"
 

@@ -55,7 +55,7 @@ def test_fused_fp8_layers_change_no_bit(tmp_path, monkeypatch, scheme):
     kernels, outputs = run()
     assert "round_rows" not in kernels[kernels.index("join") :][:2]
     if HAS_GPU and torch.cuda.get_device_capability()[0] == 9 and "activation_scheme" in scheme:
-        assert "round_rows" not in kernels
+        assert kernels.count("round_rows") == 1  # after the wanted rows have moved
     monkeypatch.setattr(fusion, "_makers", lambda *_: [])
     kernels, (plain, *_) = run()
     assert kernels.count("round_rows") == 4 * layers

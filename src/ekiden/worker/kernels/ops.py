@@ -94,6 +94,7 @@ class Batch(NamedTuple):
     positions: Ints  # [rows]
     slots: Ints  # [rows]
     starts: Ints  # [sequences + 1]: each sequence's first row, then the number of rows
+    wanted: Ints | None = None  # in order, the only rows that `logits` will be asked for; None for any
 
 
 class CachedLayer(NamedTuple):
@@ -216,6 +217,12 @@ class Backend[Matrix](ABC):
         `matmul`s, whose results are rounded, the second before or after its weighting. A NaN in `x` gives NaN.
 
         The two matrices hold the experts of `setup.held_experts` alone. The others are routed to, but add nothing.
+        """
+
+    def keep_wanted(self, attended: Tensor, residual: Tensor) -> None:  # noqa: B027
+        """Follows the last `attention`. No page is written later, so from here on only the batch's wanted rows matter.
+
+        A back end may drop the others and move these, as long as `logits` finds them.
         """
 
     @abstractmethod

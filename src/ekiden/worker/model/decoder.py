@@ -70,19 +70,22 @@ class Decoder[Matrix]:
         ops.add_norm(self.residual, None, layers[0].attention_norm, self.hidden)
         next_norms = [*(layer.attention_norm for layer in layers[1:]), self.weights.final_norm]
         for index, (layer, next_norm) in enumerate(zip(layers, next_norms, strict=True)):
-            self._layer(index, self.hidden)
+            # A later stage of a pipeline, or a drafting head, reads every row.
+            self._layer(index, self.hidden, next_norm is not None and layer is layers[-1] and not self._taps)
             ops.add_norm(self.residual, self.delta, next_norm, self.hidden, layer.branch_norms.mlp)
             for out in (out for tapped, out in self._taps if tapped == index):
                 ops.add_norm(self.residual, None, None, out)
         if self._taps:
             ops.matmul(self._tapped, self._fuse, self.features)
 
-    def _layer(self, index: int, normed: Tensor) -> None:
+    def _layer(self, index: int, normed: Tensor, only_for_logits: bool = False) -> None:
         """Leaves in `delta` what the MLP has yet to add to `residual`."""
         ops, layer, hidden, delta = self.ops, self.weights.layers[index], self.hidden, self.delta
         ops.matmul(normed, layer.qkv, self._qkv)
         ops.rope_write(self._qkv, self._rotations[index], layer.qk_norm, layer.cached)
         ops.attention(self._qkv, layer.cached, self._attended)
+        if only_for_logits:
+            ops.keep_wanted(self._attended, self.residual)
         ops.matmul(self._attended, layer.out, delta)
         self._branch_ended()
         ops.add_norm(self.residual, delta, layer.mlp_norm, hidden, layer.branch_norms.attention)

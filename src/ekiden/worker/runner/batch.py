@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ekiden.worker.kernels.ops import Batch
+from ekiden.core.plan import Plan
+from ekiden.worker.kernels.ops import Batch, Ints
 
 _FEW = 64
 
@@ -17,3 +18,14 @@ def make_batch(slots: list[int], ends: list[int], counts: list[int], tokens: lis
     count_of.cumsum(out=starts[1:])
     positions = np.arange(len(tokens), dtype=np.int32) + (end_of - starts[1:]).repeat(count_of)
     return Batch(np.array(tokens, np.int32), positions, slot_of.repeat(count_of), starts)
+
+
+def wanted_rows(plan: Plan, starts: Ints) -> Ints | None:
+    """Each entry's last row, and all of one that has drafts or is scored. None if every entry is one row."""
+    if len(plan.tokens) == len(plan.slots):
+        return None
+    wanted = np.zeros(len(plan.tokens), bool)
+    wanted[starts[1:] - 1] = True
+    for entry in (*plan.drafts, *(scoring.entry for scoring in plan.prompt_scoring)):
+        wanted[starts[entry] : starts[entry + 1]] = True
+    return np.flatnonzero(wanted).astype(np.int32)

@@ -9,7 +9,7 @@ from ekiden.core.plan import Plan, StepResult
 from ekiden.worker.kernels.ops import Cache, Ints
 from ekiden.worker.kernels.transfer import upload
 from ekiden.worker.model.decoder import Decoder
-from ekiden.worker.runner.batch import make_batch
+from ekiden.worker.runner.batch import make_batch, wanted_rows
 from ekiden.worker.runner.drafter import Drafter
 from ekiden.worker.runner.sampler import Drafts, Sampled, Sampler
 
@@ -87,7 +87,7 @@ class Runner:
     def _compute(self) -> None:
         if self.drafter:
             self.drafter.draft(self._plan, self._batch, self._sampler.draws)
-        self.ops.replay(self._batch)
+        self.ops.replay(self._batch._replace(wanted=wanted_rows(self._plan, self._batch.starts)))
         if self.drafter:
             self.drafter.follow(self._plan, self._batch)
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from copy import copy
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ekiden.core.errors import StartupError
+from ekiden.worker.kernels.cuda import wanted
 from ekiden.worker.kernels.cuda.head import Head
 from ekiden.worker.kernels.cuda.launch import capture, load_together, run_all
 from ekiden.worker.kernels.cuda.matmul import Linear
@@ -35,6 +37,8 @@ class CudaBackend(PagedOps):
         super().__init__(setup)
         self._sizes = bucket_sizes(setup.max_rows)
         self._inputs = [self._step_inputs(size) for size in self._sizes]
+        self._wanted: wanted.Wanted | None = None  # of the latest step, if it dropped the other rows
+        self._drops_rows = False  # whether the recorded step ends with the wanted rows alone
         self._mixture = setup.spec.experts and Mixture(setup, setup.spec.experts, self._gpu)
         # Only a row of the step can have logits.
         self._head = Head(setup, self._gpu, min(self.max_logit_rows, setup.max_rows))
@@ -69,10 +73,27 @@ class CudaBackend(PagedOps):
 
     def replay_parts(self, batch: Batch) -> Iterator[None]:
         bucket = bisect_left(self._sizes, len(batch.tokens))
-        needs = self._inputs[bucket].fill(batch)
+        dropping = self._drops_rows and self._sizes[bucket] >= wanted.LEAST_ROWS
+        self._wanted = wanted.Wanted(batch.wanted) if dropping and batch.wanted is not None else None
+        needs = self._inputs[bucket].fill(batch, self._wanted)
         for variants in self._replays[bucket]:
             variants[needs]()
             yield
+
+    def keep_wanted(self, attended: Tensor, residual: Tensor) -> None:
+        step = self._step
+        if step.size < wanted.LEAST_ROWS:
+            return
+        for level, launch in reversed(self._launches):
+            if level is Needs.WIDE:
+                spans = next(spans for spans in step.spans.values() if spans.wide is launch.args[0])
+                launch.args = spans.wanted, *launch.args[1:]
+                break
+        for x in (attended, residual):
+            sizes = {"WIDTH": x.shape[1], "PADDED": triton.next_power_of_2(x.shape[1])}
+            self._add(wanted.move_rows, (self._gpu.processors,), step.moves, step.work, x, **sizes)
+        self._step, self._drops_rows = copy(step), True
+        self._step.counts = step.wanted_counts
 
     def experts(self, x: Tensor, router: Linear, gate_up: Linear, down: Linear, out: Tensor) -> None:
         assert self._mixture
@@ -81,7 +102,7 @@ class CudaBackend(PagedOps):
         self._launches += [(Needs.NARROW, launch) for launch in launches]
 
     def logits(self, hidden: Tensor, rows: Ints) -> Tensor:
-        return self._head.logits(hidden, rows, self._head_matrix)
+        return self._head.logits(hidden, self._wanted.places_of(rows) if self._wanted else rows, self._head_matrix)
 
     def mask(self, logits: Tensor, rows: Ints, allowed: Ints) -> None:
         self._head.mask(logits, rows, allowed)

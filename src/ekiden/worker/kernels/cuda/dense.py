@@ -65,7 +65,7 @@ class DenseOps(Backend[Linear]):
     def matmul(self, x: Tensor, matrix: Linear, out: Tensor) -> None:
         step = self._step
         inputs = self._rounded(x, matrix.weight, matrix.scales) if matrix.scales else x
-        self._launches.append((Needs.NARROW, multiply(self._gpu, step.rows, step.size, inputs, matrix, out)))
+        self._launches.append((Needs.NARROW, multiply(self._gpu, step.counts.rows, step.size, inputs, matrix, out)))
 
     def _room(self, weight: Tensor, scales: WeightScales) -> Rounded:
         """Products of one kind take turns with one buffer for their rounded inputs."""
@@ -78,7 +78,9 @@ class DenseOps(Backend[Linear]):
         """`x` in FP8, good until the next call. Without `keep`, `x` itself may never be stored."""
         step, rounded = self._step, self._room(weight, scales)
         if not fusion.absorb_rounding(self._launches, x, rounded, scales, keep):
-            self._launches.append((Needs.NARROW, rowwise.rounding(self._gpu, step.rows, step.size, x, rounded, scales)))
+            self._launches.append(
+                (Needs.NARROW, rowwise.rounding(self._gpu, step.counts.rows, step.size, x, rounded, scales))
+            )
         return rounded
 
     def _add(self, kernel: Any, grid: tuple[int, ...], *args: Any, level: Needs = Needs.NARROW, **options: Any) -> None:
@@ -88,4 +90,4 @@ class DenseOps(Backend[Linear]):
         width = self.setup.spec.hidden_size
         padded = max(triton.next_power_of_2(width), SCALE_BLOCK)  # rounded inputs come in whole blocks
         options |= {"WIDTH": width, "PADDED": padded, "num_warps": min(max(padded // 512, 1), 16)}
-        self._add(kernel, (self._step.size,), self._step.rows, *args, **options)
+        self._add(kernel, (self._step.size,), self._step.counts.rows, *args, **options)

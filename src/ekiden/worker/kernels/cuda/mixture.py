@@ -73,14 +73,14 @@ class Mixture:
     ) -> list[Launch]:  # fmt: skip
         """The router reads `x`. The experts read `inputs`, which is the same, but rounded if they are FP8."""
         gpu, shape, width = self._gpu, self._shape, out.shape[1]
-        rounded, rounding = None, []
+        rows, rounded, rounding = step.counts.rows, None, []
         if down.scales:
             rounded, tasks = self.room(down.weight, down.scales), step.size * shape.active
-            rounding = [rowwise.rounding(gpu, step.tasks, tasks, self._gated, rounded, down.scales)]
+            rounding = [rowwise.rounding(gpu, step.counts.tasks, tasks, self._gated, rounded, down.scales)]
         return [
-            multiply(gpu, step.rows, step.size, x, router, self._logits[:, : shape.count]),
+            multiply(gpu, rows, step.size, x, router, self._logits[:, : shape.count]),
             Launch(
-                gpu, experts.route, (step.size,), step.rows, self._logits, self._counts, self._queues, self._shares,
+                gpu, experts.route, (step.size,), rows, self._logits, self._counts, self._queues, self._shares,
                 EXPERTS=shape.count, QUEUE=self._queues.stride(0), FIRST_HELD=self._held.start, HELD=len(self._held),
                 NORMALIZE=shape.normalize, num_warps=1, **self._sizes,
             ),
@@ -89,7 +89,7 @@ class Mixture:
             self._grouped(step.size, rounded or self._gated, down, self._results),
             Launch(
                 gpu, experts.combine, (step.size, triton.cdiv(width, COMBINED_LANES)),
-                step.rows, self._results, self._shares, self._counts, out,
+                rows, self._results, self._shares, self._counts, out,
                 WIDTH=width, LANES=COMBINED_LANES, **self._sizes,
             ),
         ]  # fmt: skip

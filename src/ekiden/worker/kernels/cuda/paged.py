@@ -55,7 +55,7 @@ class PagedOps(DenseOps):
         if norm or not absorb_rope_write(self._launches, qkv, tables, spec.head_dim, **self._paging()):
             self._add(
                 rotary.rope_write, (step.size, triton.cdiv(spec.qkv_size, spec.head_dim * head_tile)),
-                step.rows, tables, qkv, *(norm or (None, None)), spec.norm_eps,
+                step.counts.rows, tables, qkv, *(norm or (None, None)), spec.norm_eps,
                 HEAD_TILE=head_tile, **self._dims(), **self._paging(),
             )  # fmt: skip
 

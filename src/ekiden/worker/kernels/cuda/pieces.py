@@ -34,8 +34,6 @@ class Width(NamedTuple):
 
 
 class Work(NamedTuple):
-    """In the order in which the arrays lie in device memory."""
-
     members: Ints
     wide: Ints  # many tokens each: of a prompt, or of sequences that share their keys
     narrow: Ints  # a few tokens each
@@ -183,6 +181,11 @@ class Cutter:
         pieces[:, _TOKENS] = np.diff(first_members, append=len(members))
         pieces[:, _MEMBERS] = first_members * MEMBER_WORDS.value
         return pieces, members, joins
+
+
+def runs_of_rows(pieces: Ints) -> tuple[Ints, Ints]:
+    """Each piece's first row, and its number of rows. Only in one that sequences share may they lie apart."""
+    return pieces[:, _ROW], pieces[:, _TOKENS]
 
 
 def _count_alone(pieces: Ints, parallel: int) -> int:

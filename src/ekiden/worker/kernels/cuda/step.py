@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ekiden.worker.kernels.cuda.launch import Launch
-from ekiden.worker.kernels.cuda.pieces import Cutter, Width
+from ekiden.worker.kernels.cuda.pieces import Cutter, Width, runs_of_rows
+from ekiden.worker.kernels.cuda.wanted import Wanted
 from ekiden.worker.kernels.ops import Batch, Ints, Setup
 
 
@@ -41,6 +42,12 @@ class Spans(NamedTuple):
     wide: Tensor
     narrow: Tensor
     joins: Tensor
+    wanted: Tensor  # the wide pieces that hold a wanted row
+
+
+class Counts(NamedTuple):
+    rows: Tensor
+    tasks: Tensor  # for experts
 
 
 class StepInputs:
@@ -50,23 +57,32 @@ class StepInputs:
         self.size, self.wide, self._cutters = size, wide, cutters
         self._tasks_per_row = setup.spec.experts.active if setup.spec.experts else 0
         # Every field starts at a multiple of 16 bytes, or Triton would compile a variant for it.
-        self._starts = [0, *accumulate([4] * (2 + 3 * len(cutters)) + [-(-size // 4) * 4] * 3)]
-        words = self._starts[-1] + sum(cutter.most_words(size) for cutter in cutters)
+        self._starts = [0, *accumulate([4] * (5 + 4 * len(cutters)) + [-(-size // 4) * 4] * 3)]
+        words = self._starts[-1] + size + 2 * sum(cutter.most_words(size) for cutter in cutters)
         self._words = torch.zeros(words, dtype=torch.int32, device=setup.device)
         fields = [self._words[start:] for start in self._starts]
-        self.rows, self.tasks, *spans, self.tokens, self.positions, self.slots, self.work = fields
-        self.spans = {cutter.window: Spans(*spans[3 * index : 3 * index + 3]) for index, cutter in enumerate(cutters)}
+        self.counts, self.wanted_counts = Counts(*fields[:2]), Counts(*fields[2:4])
+        self.moves, *spans, self.tokens, self.positions, self.slots, self.work = fields[4:]
+        self.spans = {cutter.window: Spans(*spans[4 * index : 4 * index + 4]) for index, cutter in enumerate(cutters)}
 
-    def fill(self, batch: Batch) -> Needs:
-        header = [len(batch.tokens), 0, 0, 0, len(batch.tokens) * self._tasks_per_row, 0, 0, 0]
-        arrays, end, needs = list[Ints](), 0, Needs.NARROW
+    def fill(self, batch: Batch, wanted: Wanted | None) -> Needs:
+        header, arrays, end, needs = list[int](), list[Ints](), 0, Needs.NARROW
+
+        def place(array: Ints) -> tuple[int, int]:
+            nonlocal end
+            arrays.append(array)
+            end += array.size
+            return end - array.size, len(array)
+
+        for rows in (len(batch.tokens), len(wanted.rows if wanted else batch.tokens)):
+            header += rows, 0, 0, 0, rows * self._tasks_per_row, 0, 0, 0
+        header += *(place(wanted.moves) if wanted else (0, 0)), 0, 0
         for cutter in self._cutters:
             work = cutter.cut(batch, self.wide)
-            members, end = end, end + work.members.size
-            for array, alone in ((work.wide, work.alone), (work.narrow, 0), (work.joins, 0)):
-                header += end, len(array), members, alone
-                end += array.size
-            arrays += work.members, work.wide, work.narrow, work.joins
+            members = place(work.members)[0]
+            wide = *place(work.wide), members, work.alone
+            header += *wide, *place(work.narrow), members, 0, *place(work.joins), 0, 0
+            header += (*place(work.wide[wanted.among(*runs_of_rows(work.wide))]), members, 0) if wanted else wide
             needs = max(needs, Needs.WIDE if len(work.wide) else Needs.JOIN if len(work.joins) else Needs.NARROW)
         staged = torch.empty(self._starts[-1] + end, dtype=torch.int32, pin_memory=self._words.is_cuda)
         words = staged.numpy()
