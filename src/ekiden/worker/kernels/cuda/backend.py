@@ -22,7 +22,7 @@ from ekiden.worker.kernels.cuda.step import Needs, Part, bucket_sizes
 from ekiden.worker.kernels.ops import Batch, Cache, Ints, Scales, Scores, Setup
 
 # A kernel with no work costs a microsecond or two. Small steps are captured without those as well.
-MOST_ROWS_WITH_VARIANTS = 128
+MOST_ROWS_WITH_VARIANTS = 512
 
 
 class CudaBackend(PagedOps):
