@@ -19,6 +19,7 @@ from ekiden.core.spec import parse_spec
 from ekiden.flight.format import Kind
 from ekiden.flight.runs import ROOT_VARIABLE
 from ekiden.flight.worker_recorder import WorkerRecorder
+from ekiden.front.hub import download
 from ekiden.worker.worker import Worker
 
 SHORTEST_STEP_US = 900
@@ -67,9 +68,7 @@ def main():
     arguments = parser.parse_args()
     config = Path(arguments.model, "config.json")
     if not config.exists():
-        from huggingface_hub import hf_hub_download
-
-        config = Path(hf_hub_download(arguments.model, "config.json"))
+        config = download(arguments.model, None, ["config.json"]) / "config.json"
     sizes = {"max_num_tokens": 64, "kv_cache_config": {"max_tokens": 4096}}
     # With drafts the request would end early, and leave idle steps to be timed.
     options = parse_options({"load_format": "dummy", "speculative_config": {"max_draft_len": 0}, **sizes})

@@ -90,6 +90,11 @@ def test_only_what_is_needed_is_fetched_and_then_works_offline(hub):
     assert hub.chat("team/model") == ""
 
 
+def test_a_timeout_of_years_is_taken(hub):
+    by_name = f"http://localhost:{hub.server_port}"
+    assert hub.chat("team/model", HF_ENDPOINT=by_name, HF_HUB_ETAG_TIMEOUT="1000000000") == ""
+
+
 def test_a_wrong_architecture_fails_before_the_weights(hub):
     hub.files["config.json"] = b'{"architectures": ["BertModel"]}'
     assert "'BertModel' is not supported" in hub.chat("team/model")

@@ -11,6 +11,7 @@ import pydantic
 import pytest
 
 from ekiden import LLM, SamplingParams
+from ekiden.front.hub import download
 from tests.front.families import TOOLS
 from tests.front.helpers import EKIDEN, SMOLLM, USES_COMPLETIONS, eventually, serve, write_model
 
@@ -67,7 +68,7 @@ def test_chat_prompts_equal_transformers(client, smollm, scripted):
     from transformers import AutoTokenizer
 
     messages = [*QUESTION, {"role": "assistant", "content": " Paris 😀\n"}, {"role": "user", "content": "日本は? 123"}]
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer = AutoTokenizer.from_pretrained(download(SMOLLM, None, ["*.json"]))
     expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     ids = {"return_token_ids": True}
     reply = client.chat.completions.create(model=SMOLLM, messages=messages, max_tokens=1, extra_body=ids)

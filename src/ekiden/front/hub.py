@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from huggingface_hub import close_session, errors, snapshot_download
+from huggingface_hub import close_session, constants, errors, snapshot_download
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
 
 from ekiden.core.errors import StartupError
 from ekiden.front.progress import SHOW_AFTER_SEC
+
+# A huge timeout is how a user says "never", but the hub's client overflows on one of more than 24 days.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 86400)
 
 
 class _Bar(tqdm):
