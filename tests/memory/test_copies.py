@@ -1,5 +1,6 @@
 """Reads between healthy peers."""
 
+import ctypes
 import gc
 import os
 import random
@@ -92,8 +93,10 @@ def test_gpu_memory_is_refused_when_short_and_given_back_when_dropped():
 
 def test_without_memfd_pages_go_over_tcp(export, keep, monkeypatch):
     reader = keep(Reader(tcp_only=False))
-    monkeypatch.delattr(os, "memfd_create")
-    assert reader.read(export(1).source, [(3, 4)])
+    with monkeypatch.context() as patch:
+        patch.setattr(ctypes, "CDLL", lambda *_, **__: object())
+        owner = export(1)
+    assert reader.read(owner.source, [(3, 4)])
     assert reader.holds(1, [(3, 4)])
     assert set(reader.copier.bytes_by_transport) == {"tcp"}
 

@@ -1,5 +1,6 @@
 """The one allocation that holds every KV page."""
 
+import ctypes
 import logging
 import math
 import mmap
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 # The prefix cache fills whatever it is given, and host memory is shared with everything else on the machine.
 HOST_MEMORY_SHARE = 0.5
+_MFD_CLOEXEC = 1
 
 
 class Arena:
@@ -77,9 +79,12 @@ def _fit_shape(setup: Setup, config: KvCacheConfig, free_bytes: int, extra_bytes
 
 
 def _create(size: int) -> tuple[torch.Tensor, int]:
-    if not hasattr(os, "memfd_create"):
+    # A Python that was built for an old C library, as conda's is, has no `os.memfd_create` even where the system does.
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "memfd_create"):
         raise OSError("this system has no memfd")
-    descriptor = os.memfd_create("ekiden-arena")
+    if (descriptor := libc.memfd_create(b"ekiden-arena", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.ftruncate(descriptor, size)
         return map_host(size, descriptor), descriptor
