@@ -1,10 +1,12 @@
 import asyncio
 
+import numpy as np
 import pytest
 
 from ekiden.core.config import parse_options
 from ekiden.core.errors import EkidenError
 from ekiden.core.spec import apply_options, parse_spec
+from ekiden.tools.bench.percentiles import PERCENTILES, percentiles
 from ekiden.tools.bench.report import summarize
 from ekiden.tools.bench.roofline import Ceilings, Roofline
 from ekiden.tools.bench.workload import Timing, Workload, measure
@@ -102,6 +104,14 @@ def test_statistics():
     assert (report.ttft_ms.p50, report.ttft_ms.p90, report.ttft_ms.p99) == pytest.approx((2000, 2800, 2980))
     assert (report.itl_ms.p50, report.itl_ms.p90) == pytest.approx((1000, 3400))
     assert (report.tpot_ms.p50, report.cached_tokens, report.limit) == (1500, 5, None)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 50])
+def test_counted_values_give_the_percentiles_of_listed_ones(size):
+    random = np.random.default_rng(size)
+    values, counts = random.random(size), random.integers(1, 4, size)
+    assert percentiles(values, counts) == pytest.approx(np.percentile(np.repeat(values, counts), PERCENTILES))
+    assert percentiles(values) == pytest.approx(np.percentile(values, PERCENTILES))
 
 
 def test_shares_of_the_limit():

@@ -91,8 +91,9 @@ def test_figures():
     good, late, slow = Outcome(1, 2, 2.25, 10, 6, 5), Outcome(2, 4, 4, 20, 1, 0), Outcome(3, 3.5, 5, 20, 4, 0)
     summary = summarize_trace([good, late, slow], {0.05: 5, 0.5: 3}, 0, GOALS)
     assert (summary.duration_s, summary.hit_rate, summary.output_tokens_per_s) == (4, 0.1, 11 / 4)
-    assert (summary.ttft_p50_ms, summary.ttft_p90_ms, summary.e2e_p50_ms) == (1000, 2000, 2000)
-    assert (summary.tpot_p50_ms, summary.tpot_p99_ms, summary.itl_p50_ms, summary.itl_p90_ms) == (50, 500, 50, 500)
+    assert (summary.ttft_p50_ms, summary.ttft_p90_ms, summary.e2e_p50_ms) == pytest.approx((1000, 1800, 2000))
+    assert (summary.tpot_p50_ms, summary.tpot_p99_ms) == pytest.approx((275, 495.5))
+    assert (summary.itl_p50_ms, summary.itl_p90_ms) == (50, 500)
     assert (summary.attainment, summary.goodput_per_s) == (1 / 3, 1 / 4)
 
 

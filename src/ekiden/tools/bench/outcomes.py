@@ -4,13 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from msgspec import Struct
 
 from ekiden.core.errors import EkidenError
+from ekiden.tools.bench.percentiles import PERCENTILES, percentiles
 from ekiden.tools.bench.trace import Arrival
 
-PERCENTILES = (50, 90, 99)
 LATENCY_NAMES = {"ttft": "First token", "itl": "Between tokens", "tpot": "Per output token", "e2e": "Whole request"}
 
 
@@ -104,11 +103,10 @@ def summarize_trace(outcomes: Sequence[Outcome], gaps_sec: Mapping[float, int], 
     )
 
 
-def _percentiles(values: list[float], weights: list[int] | None = None) -> dict[int, Any]:
+def _percentiles(values: list[float], counts: list[int] | int = 1) -> dict[int, Any]:
     if not values:
         return dict.fromkeys(PERCENTILES)
-    found = np.percentile(values, PERCENTILES, weights=weights, method="inverted_cdf")
-    return dict(zip(PERCENTILES, found.tolist(), strict=True))
+    return dict(zip(PERCENTILES, percentiles(values, counts), strict=True))
 
 
 def describe_summary(summary: Summary) -> dict[str, str]:

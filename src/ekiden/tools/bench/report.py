@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 
 from ekiden.core.config import Options
 from ekiden.core.spec import ModelSpec
+from ekiden.tools.bench.percentiles import percentiles
 from ekiden.tools.bench.roofline import Ceilings, Roofline
 from ekiden.tools.bench.workload import Timing, Workload
 
@@ -78,7 +79,7 @@ def summarize(
 
 
 def _percentiles_ms(seconds: ArrayLike) -> Percentiles:
-    return Percentiles(*np.percentile(1e3 * np.asarray(seconds), [50, 90, 99]).tolist())
+    return Percentiles(*percentiles(1e3 * np.asarray(seconds)))
 
 
 def _limit(roofline: Roofline, workload: Workload, duration: float, tpot_ms: Percentiles | None) -> Limit:
