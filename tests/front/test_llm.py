@@ -9,12 +9,14 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from ekiden import LLM, Logprob, RequestError, SamplingParams, WorkerError
 from ekiden.core.messages import Cancel, Submit
+from ekiden.front.text.stops import StopStrings
 from tests.front.helpers import (
     BOS,
     CONFIG_EOS,
@@ -24,6 +26,7 @@ from tests.front.helpers import (
     TOKENIZER_EOS,
     VOCAB_SIZE,
     eventually,
+    frozen,
     messages_received,
     submits,
     write_model,
@@ -209,6 +212,37 @@ def test_a_finished_request_is_freed_without_the_collector(llm):
         gc.enable()
     llm.generate([9])
     assert gc.isenabled()
+
+
+def test_two_batches_at_once_leave_the_collector_on(llm, monkeypatch):
+    def off_until_asked():
+        gc.enable()  # as by the other thread, whose batch has just been sent
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", off_until_asked)
+        llm.generate([9])
+    was_on = gc.isenabled()
+    gc.enable()
+    assert was_on
+
+
+def test_ctrl_c_while_the_front_is_woken_leaves_it_usable(llm, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm._background._loop, "call_soon_threadsafe", Mock(side_effect=KeyboardInterrupt))
+        llm.generate_async([9])
+    assert llm.generate_async([8], SamplingParams(max_tokens=1)).result(timeout=30).outputs[0].token_ids == [8]
+
+
+def test_a_fault_in_one_requests_text_strands_no_other(llm, monkeypatch):
+    monkeypatch.setattr(StopStrings, "feed", Mock(side_effect=ZeroDivisionError))
+    with frozen(llm.cluster_info()["workers"][0]["pid"]):  # so that one update ends both
+        faulty = llm.generate_async([9], SamplingParams(max_tokens=1, stop="x"))
+        healthy = llm.generate_async([8], SamplingParams(max_tokens=1))
+        llm._background.wait_until_sent()
+    assert healthy.result(timeout=30).outputs[0].token_ids == [8]
+    with pytest.raises(WorkerError, match="internal error"):
+        faulty.result(timeout=30)
 
 
 def test_a_batch_is_checked_whole_and_sent_as_one_message(llm, shared_model):

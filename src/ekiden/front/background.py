@@ -77,9 +77,11 @@ class BackgroundFront:
     def _call[T](self, method: Callable[[T], object], argument: T) -> bool:
         with self._closing:
             if not self._closed:
-                self._calls.append(partial(method, argument))
-                if len(self._calls) == 1:  # each wake-up would hand the GIL over, so a burst shares one
+                # Each wake-up would hand the GIL over, so a burst shares one. It comes first, or Ctrl-C could leave a
+                # call without one, and all later calls with it.
+                if not self._calls:
                     self._loop.call_soon_threadsafe(self._make_calls)
+                self._calls.append(partial(method, argument))
             return not self._closed
 
     def _make_calls(self) -> None:

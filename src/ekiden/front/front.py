@@ -211,7 +211,11 @@ class Front:
         """Carry out what the dispatcher has decided."""
         self._settle_due, self._unsent = False, 0
         for choice in self.dispatcher.take_changed():
-            choice.catch_up()
+            try:
+                choice.catch_up()
+            except Exception:  # the choices after it would never hear of their tokens or their end
+                logger.exception("a request failed")
+                choice.fail(WorkerError("internal error; see the log"))
             if choice.finish_reason:  # perhaps by a stop string, which the worker knows nothing of
                 self.dispatcher.cancel(choice)
         for worker_id, commands in self.dispatcher.take_commands().items():

@@ -222,13 +222,14 @@ def _parse_scheduling(priority: Any, cache_salt: Any, conversation: Any) -> Sche
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """A large batch makes no garbage, but would set off collections while the device waits for work."""
-    was_on = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():  # perhaps by another thread's batch, which may be turning it on again at this moment
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        if was_on:
-            gc.enable()
+        gc.enable()
 
 
 def _one_each[T](check: Callable[..., T], arguments: dict[str, Any], count: int) -> list[T]:
