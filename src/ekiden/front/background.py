@@ -88,7 +88,7 @@ class BackgroundFront:
         with self._closing:
             calls, self._calls = self._calls, []
         for call in calls:
-            call()
+            self._loop.call_soon(call)  # apart, so that one that raises takes no other with it
 
     def _run(self, fleet: Fleet) -> None:
         with fleet, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
