@@ -134,6 +134,13 @@ def test_an_empty_template_is_refused_at_the_start(model):
             Tokenizer(model, given)
 
 
+@pytest.mark.parametrize("blank", ["", "\n"])
+def test_a_checkpoints_blank_template_counts_as_none(model, blank):
+    (model / "chat_template.jinja").write_text(blank)
+    with pytest.raises(RequestError, match="no chat template"):
+        Tokenizer(model).template.render([{"role": "user", "content": "hi"}])
+
+
 def test_templates_run_in_a_sandbox(model):
     with pytest.raises(RequestError, match="unsafe"):
         render(model, "{{ messages.__class__.__mro__ }}")

@@ -45,7 +45,7 @@ class ChatTemplate:
         continues: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        if (source := self.source(with_tools=bool(tools))) is None:
+        if not (source := self.source(with_tools=bool(tools)) or "").strip():
             raise RequestError("the model has no chat template; use completions, or set 'chat_template' at start-up")
         if reserved := _RESERVED.intersection(variables or ()):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)!r}", "chat_template_kwargs")
