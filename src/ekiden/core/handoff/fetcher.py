@@ -107,8 +107,7 @@ class Fetcher:
             return
         patient = order.max_tokens is None
         deadline_sec = now_sec + (self._timeout_sec if patient else min(self._timeout_sec, IMPATIENT_TIMEOUT_SEC))
-        id = self._identity.id, next(self._counter)
-        fetch = Fetch(id, order.peer, sequence, blocks, targets, set(blocks), deadline_sec)
+        fetch = Fetch(self._mint(), order.peer, sequence, blocks, targets, set(blocks), deadline_sec)
         self.fetches[fetch.id], sequence.filled_by = fetch, fetch.id
         tokens = sequence.tokens[: blocks.stop * size + 1].tolist()
         sampling = Sampling(max_tokens=0, prompt_logprobs=sequence.sampling.prompt_logprobs)
@@ -182,6 +181,9 @@ class Fetcher:
                 self._quarantine(fetch, now_sec)
             else:
                 self._actions.append(Exit("a transport never confirmed that a copy had stopped"))
+
+    def _mint(self) -> Id:
+        return self._identity.id, next(self._counter)
 
     def _addressed(self, message: Offer | Verdict) -> Fetch | None:
         """The live fetch that a message is for. A fetch is bound to the first lease that it hears of."""

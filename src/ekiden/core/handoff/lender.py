@@ -67,8 +67,7 @@ class Lender:
         sequence = self._intake.make_sequence(client, ask.request, now_sec)
         sequence.lent_for = ask.fetch
         blocks, pages = len(sequence.tokens) // self._block_size, self._scheduler.pages_needed(sequence)
-        id = self._identity.id, next(self._counter)
-        self.leases[ask.fetch] = Lease(id, ask, sequence, blocks, pages, ask.first_block, now_sec)
+        self.leases[ask.fetch] = Lease(self._mint(), ask, sequence, blocks, pages, ask.first_block, now_sec)
         self._scheduler.add(sequence)
 
     def on_release(self, client: bytes, release: Release, now_sec: float) -> None:
@@ -134,6 +133,9 @@ class Lender:
         if problem or not whole or ask.request.sampling.max_tokens or ask.request.fetch:
             return Verdict(ask.fetch, None, False, problem or "the ask is malformed")
         return None
+
+    def _mint(self) -> Id:
+        return self._identity.id, next(self._counter)
 
     def _offer(self, lease: Lease, end_block: int, now_sec: float) -> None:
         sequence, blocks, scores = lease.sequence, range(lease.next_block, end_block), []
