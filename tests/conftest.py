@@ -1,3 +1,4 @@
+import gc
 import signal
 from functools import cache
 
@@ -24,3 +25,11 @@ def checkpoint(tmp_path_factory):
 def pytest_configure():
     # A shell starts a background job with Ctrl-C ignored, and the children that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each look for leaks would spend a third of a second on the objects of torch and transformers
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings complain of objects that outlive the interpreter

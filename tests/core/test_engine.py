@@ -108,6 +108,7 @@ def run_random_load(seed):
     return driver.stats
 
 
+@pytest.mark.slow
 def test_random_load_gives_serial_results_and_loses_no_page():
     totals = Counter()
     for seed in range(SEEDS):

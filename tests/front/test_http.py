@@ -91,6 +91,7 @@ def test_chunks_of_text_alone_join_to_the_whole_reply(client, n):
         assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["length"]
 
 
+@pytest.mark.slow
 def test_tokens_pile_up_for_a_client_that_falls_behind(shared_model, tmp_path):
     name = "n" * 120_000  # it is in every chunk, so a few of them fill the sockets' buffers
     with helpers.serve(helpers.SCRIPTED_EKIDEN, tmp_path, shared_model, "--served-model-name", name) as server:

@@ -34,6 +34,7 @@ SCALING = {key: value for key, value in LLAMA3_ROPE.items() if key not in ("rope
         {},
     ],
 )
+@pytest.mark.slow
 def test_rope_in_every_spelling_at_long_positions(copy_of, rope):
     folder = copy_of("Llama")
     edit_json(folder / "config.json", **{"rope_parameters": None, **rope})

@@ -19,6 +19,7 @@ def test_a_thousand_seeds_of_faults():
     assert [event for event in EXPECTED if seen[event] < 10] == []
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly():
     assert [simulate(seed) for seed in range(20)] == [simulate(seed) for seed in range(20)]
 

@@ -81,6 +81,7 @@ def test_a_server_on_this_host_gets_measured_ceilings_and_replays_a_trace(url, t
         (["--requests", 0], "--requests"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input(arguments, message):
     result = bench(*arguments)
     assert result.returncode and message in result.stderr and "Traceback" not in result.stderr

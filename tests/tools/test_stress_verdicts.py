@@ -162,6 +162,7 @@ def test_a_reply_that_breaks_its_schema_fails(write, finish_reason, reason):
     assert len(failures) == 2 and all(re.search(rf"\(structured.*{reason}", failure) for failure in failures)
 
 
+@pytest.mark.slow
 def test_a_request_that_hangs_is_named(monkeypatch):
     def hang(choice):
         monkeypatch.setattr(run, "STALL_SEC", 1)
