@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -72,6 +72,12 @@ def words(count: int) -> str:
     return " ".join("".join(_random.choices(string.ascii_lowercase, k=3)) for _ in range(count))
 
 
+@cache
+def opening(turns: int) -> list[str]:
+    """The same in every run, or the model's attention over a new history would be most of the cost."""
+    return [words(4) for _ in range(turns)]
+
+
 async def post(server: Server, path: str = "/v1/completions", **body: Any) -> None:
     await server.request(path, SAMPLED | body)
 
@@ -115,7 +121,8 @@ async def shared_prefix(server: Server, requests: int) -> int:
 
 async def history(server: Server, turns: int) -> int:
     """The conversation grows by a turn at a time, so all but that turn is cached."""
-    messages = [{"role": ("user", "assistant")[turn % 2], "content": words(4)} for turn in range(turns)]
+    texts = [*opening(turns - 40), *(words(4) for _ in range(40))]
+    messages = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
     lengths = range(turns - 39, turns + 1)
     for length in lengths:
         await post(server, "/v1/chat/completions", messages=messages[:length], max_tokens=1)
