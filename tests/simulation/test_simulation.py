@@ -11,6 +11,8 @@ EXPECTED = [
     *("fetch", "miss", "move", "preemption", "exit", "reload", "draft"),
     *("the lease expired", "the owner needed the pages", "it does not fit beside the owner's own fetches"),
 ]
+# Tried first, as each is the first to catch some broken rule, and the search for it takes many seconds.
+RARE_SEEDS = (196, 390, 573)
 
 
 @pytest.mark.slow
@@ -27,4 +29,4 @@ def test_a_seed_replays_exactly():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SABOTAGES)
 def test_a_broken_rule_is_caught(name):
-    assert first_failure(name, range(5000))
+    assert first_failure(name, [*RARE_SEEDS, *range(5000)])
