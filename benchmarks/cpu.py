@@ -12,6 +12,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
@@ -23,10 +24,12 @@ from typing import NamedTuple
 import msgspec
 import psutil
 import uvloop
+from cpu_chart import Rate, draw, lead
+from huggingface_hub.constants import HF_HUB_CACHE
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from servers import COMMANDS, MODEL, serving
+from servers import COMMANDS, MODEL, ekiden_command, running, serving
 
 from ekiden.core.config import parse_options
 from ekiden.core.errors import EkidenError
@@ -42,19 +45,13 @@ MAX_FOREIGN_CORES = 0.1
 ENGINES = list(COMMANDS)
 
 
-def timed_command(engine: str, quantization: str | None, port: int, workload: Workload) -> list[object]:
-    """No engine speculates. Ekiden rounds its weights as it loads them, and the peers have a copy of the model."""
+def timed_command(engine: str, quantization: str | None, workload: Workload, port: int) -> list[object]:
+    """Ekiden rounds its weights as it loads them, and the peers have a copy of the model."""
     words = COMMANDS[engine](port, workload)
     if engine == "ekiden":
-        rounding = ["--quantization", quantization] if quantization else []
-        return [*words, "--set", "speculative_config.max_draft_len=0", *rounding]
+        return [*words, "--quantization", quantization] if quantization else words
     stem = f"model-{quantization}" if quantization else "model"
     return [word.with_stem(stem) if isinstance(word, Path) and word.stem == "model" else word for word in words]
-
-
-class Rate(NamedTuple):
-    tokens_per_s: float
-    share: float
 
 
 def decode_rate(report: Report) -> Rate:
@@ -105,13 +102,10 @@ def warning_if_disturbed(name: str) -> Iterator[None]:
 
 async def time_row(name: str, engines: list[str], repeats: int, vocab_size: int) -> dict[str, list[list[Timing]]]:
     _, workload, _, quantization = ROWS[name]
-    COMMANDS.update({f"{engine} for {name}": partial(timed_command, engine, quantization) for engine in engines})
+    commands = {engine: partial(timed_command, engine, quantization, workload) for engine in engines}
     runs: dict[str, list[list[Timing]]] = {engine: [] for engine in engines}
     async with AsyncExitStack() as stack:
-        servers = {
-            engine: (await stack.enter_async_context(serving(f"{engine} for {name}", workload)))[0]
-            for engine in engines
-        }
+        servers = {engine: (await stack.enter_async_context(running(engine, commands[engine])))[0] for engine in runs}
         for seed in range(repeats):
             for engine, server in servers.items():
                 await asyncio.sleep(0.3)  # the last engine's threads spin for a while before they sleep
@@ -138,14 +132,22 @@ def import_torch_seconds() -> float:
     return time.perf_counter() - started
 
 
-def speed_cells(row: Row, reports: dict[str, list[Report]]) -> list[str]:
-    rates = {engine: [row.rate(report) for report in runs] for engine, runs in reports.items()}
-    medians = {engine: Rate(*map(median, zip(*runs, strict=True))) for engine, runs in rates.items()}
-    cells = [f"{rate.tokens_per_s:,.0f} ({rate.share:.0%})" for rate in medians.values()]
-    any_run = next(iter(rates.values()))[0]
-    ours = medians.pop("ekiden", None)
-    ratio = f"{ours.tokens_per_s / max(medians.values()).tokens_per_s:.2f}x" if ours and medians else ""
-    return [*cells, f"{any_run.tokens_per_s / any_run.share:,.0f}", ratio]
+async def cold_start_seconds() -> float:
+    with tempfile.TemporaryDirectory() as empty:
+        # The model stays where it is: the hub's cache follows the same variable.
+        caches = ["env", f"XDG_CACHE_HOME={empty}", f"HF_HUB_CACHE={HF_HUB_CACHE}"]
+        launched = time.perf_counter()
+        async with running("ekiden", lambda port: [*caches, *ekiden_command(MODEL, port)]):
+            return time.perf_counter() - launched
+
+
+def median_rate(rate: Callable[[Report], Rate], runs: list[Report]) -> Rate:
+    return Rate(*map(median, zip(*map(rate, runs), strict=True)))
+
+
+def speed_cells(rates: dict[str, Rate]) -> list[str]:
+    first = next(iter(rates.values()))
+    return [*map(str, rates.values()), f"{first.tokens_per_s / first.share:,.0f}", lead(rates)]
 
 
 def time_speeds(names: list[str], engines: list[str], repeats: int) -> dict[str, dict[str, list[Report]]]:
@@ -175,6 +177,7 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="default all")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each row; default %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run's figures here")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the speeds here, as SVG")
     arguments = parser.parse_args()
     if not set(arguments.rows) <= set(every_row) or arguments.repeats < 1:
         parser.error(f"choose rows from {' '.join(every_row)}, and at least one repeat")
@@ -184,12 +187,19 @@ def main() -> None:
     speeds, starts = {}, {}
     if names := [name for name in ROWS if name in arguments.rows]:
         speeds = time_speeds(names, engines, repeats)
+        bars = {}
         for name in names:
-            table.add_row(name, f"{ROWS[name].title}, tok/s", *speed_cells(ROWS[name], speeds[name]))
+            title, _, rate, _ = ROWS[name]
+            bars[title] = {engine: median_rate(rate, runs) for engine, runs in speeds[name].items()}
+            table.add_row(name, f"{title}, tok/s", *speed_cells(bars[title]))
+        if arguments.chart:
+            arguments.chart.write_text(draw(f"{Path(MODEL).name} over HTTP on {usable_cores()} cores, tok/s", bars))
     if START_ROWS.keys() & arguments.rows:
         with warning_if_disturbed("the starts"):
             starts = uvloop.run(time_starts(engines, repeats))
         print(f"`import torch` alone: {median(import_torch_seconds() for _ in range(repeats)):.2f} s")
+        if "ekiden" in engines and "C6" in arguments.rows:
+            print(f"Ekiden's launch with an empty kernel cache: {uvloop.run(cold_start_seconds()):.1f} s")
         for name, title in START_ROWS.items():
             table.add_row(name, title, *(f"{median(runs):.4g}" for runs in starts[name].values()))
     Console(width=160).print(table, "In brackets: the share of the limit.", highlight=False)

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import os
+import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from ekiden.core.errors import EkidenError
@@ -19,8 +19,14 @@ PEERS = HERE.parent / ".peers"
 START_TIMEOUT_S = 300
 
 
+def ekiden_command(model: object, port: int) -> list[object]:
+    """It does not speculate, as the peers do not."""
+    flags = ["--served_model_name", MODEL, "--device", "cpu", "--set", "speculative_config.max_draft_len=0"]
+    return [Path(sys.executable).with_name("ekiden"), "serve", model, *flags, "--port", port]
+
+
 def _ekiden(port: int, workload: Workload) -> list[object]:
-    return [Path(sys.executable).with_name("ekiden"), "serve", MODEL, "--device", "cpu", "--port", port]
+    return ekiden_command(MODEL, port)
 
 
 def _openvino(port: int, workload: Workload) -> list[object]:
@@ -41,13 +47,17 @@ def _llama_cpp(port: int, workload: Workload) -> list[object]:
 COMMANDS = {"ekiden": _ekiden, "openvino": _openvino, "llama.cpp": _llama_cpp}
 
 
+def serving(engine: str, workload: Workload) -> contextlib.AbstractAsyncContextManager[tuple[Server, int]]:
+    return running(engine, lambda port: COMMANDS[engine](port, workload))
+
+
 @contextlib.asynccontextmanager
-async def serving(engine: str, workload: Workload) -> AsyncIterator[tuple[Server, int]]:
-    """A server set up for the workload, from the moment that it has made its first token; and its process id."""
+async def running(engine: str, command_for: Callable[[int], list[object]]) -> AsyncIterator[tuple[Server, int]]:
+    """A server on a free port, from the moment that it has made its first token; and its process id."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [str(word) for word in COMMANDS[engine](port, workload)]
-    if not os.path.exists(command[0]):
+    command = [str(word) for word in command_for(port)]
+    if not shutil.which(command[0]):
         raise EkidenError(f"{command[0]} is missing; benchmarks/setup_peers installs the peers")
     with tempfile.TemporaryFile() as log:
         process = await asyncio.create_subprocess_exec(*command, stdout=log, stderr=log)

@@ -56,17 +56,22 @@ def draw(result: Result) -> str:
         _workers(report.workers),
     ]
     top, step = 2 * MARGIN + LINE * len(rows) + 16, ABOVE + PANEL_HEIGHT + BELOW
-    parts = [_text(MARGIN, MARGIN + 12, "Simulated fleet", 'font-size="18" font-weight="bold"')]
+    parts = []
     for index, (name, value) in enumerate(rows.items()):
         y = MARGIN + 40 + LINE * index
-        parts += [_text(MARGIN, y, name, f'fill="{GREY}"'), _text(MARGIN + 130, y, value)]
+        parts += [label(MARGIN, y, name, f'fill="{GREY}"'), label(MARGIN + 130, y, value)]
     for index, panel in enumerate(panels):
         x, y = MARGIN + LEFT + index % 2 * (WIDTH // 2 - MARGIN), top + ABOVE + index // 2 * step
         parts += [f'<g transform="translate({x} {y})">', *panel, "</g>"]
-    size = f'viewBox="0 0 {WIDTH} {top + 2 * step + 8}" width="{WIDTH}"'
+    return picture("Simulated fleet", WIDTH, top + 2 * step + 8, parts)
+
+
+def picture(title: str, width: int, height: int, parts: Sequence[str]) -> str:
+    size = f'viewBox="0 0 {width} {height}" width="{width}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13" role="img">'
-    paper = '<title>Simulated fleet</title><rect width="100%" height="100%" fill="white"/>'
-    return "\n".join([head, paper, *parts, "</svg>\n"])
+    paper = f'<title>{escape(title)}</title><rect width="100%" height="100%" fill="white"/>'
+    heading = label(MARGIN, MARGIN + 12, title, 'font-size="18" font-weight="bold"')
+    return "\n".join([head, paper, heading, *parts, "</svg>\n"])
 
 
 def _latency(title: str, bins: dict[float, list[float]], goal_ms: float, time: Axis) -> Iterator[str]:
@@ -82,7 +87,7 @@ def _latency(title: str, bins: dict[float, list[float]], goal_ms: float, time: A
 def _lines(title: str, time: Axis, values: Axis, series: Sequence[Series]) -> Iterator[str]:
     yield from _frame(title, values, [one[:2] for one in series], "time of arrival, s")
     for tick in time.ticks:
-        yield _text(PANEL_WIDTH * time.share(tick), PANEL_HEIGHT + 17, f"{tick:,.8g}", 'text-anchor="middle"')
+        yield label(PANEL_WIDTH * time.share(tick), PANEL_HEIGHT + 17, f"{tick:,.8g}", 'text-anchor="middle"')
     for _, colour, points in series:
         places = [(PANEL_WIDTH * time.share(x), PANEL_HEIGHT * (1 - values.share(y))) for x, y in points]
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
@@ -102,14 +107,14 @@ def _workers(workers: Sequence[Worker]) -> Iterator[str]:
 
 
 def _frame(title: str, values: Axis, legend: Sequence[tuple[str, str]], below: str) -> Iterator[str]:
-    yield _text(0, -14, title, 'font-weight="bold"')
+    yield label(0, -14, title, 'font-weight="bold"')
     keys = "".join(f'<tspan dx="12" fill="{colour}">■ {name}</tspan>' for name, colour in legend)
     yield f'<text x="{PANEL_WIDTH}" y="-14" text-anchor="end">{keys}</text>'
-    yield _text(PANEL_WIDTH / 2, PANEL_HEIGHT + 35, below, f'text-anchor="middle" fill="{GREY}"')
+    yield label(PANEL_WIDTH / 2, PANEL_HEIGHT + 35, below, f'text-anchor="middle" fill="{GREY}"')
     for tick in values.ticks:
         y = PANEL_HEIGHT * (1 - values.share(tick))
         yield f'<path d="M0 {y:.1f}h{PANEL_WIDTH}" stroke="#ddd"/>'
-        yield _text(-6, y + 4, f"{tick:,.8g}", 'text-anchor="end"')
+        yield label(-6, y + 4, f"{tick:,.8g}", 'text-anchor="end"')
 
 
 def _linear(highest: float) -> Axis:
@@ -125,6 +130,6 @@ def _logarithmic(lowest: float, highest: float) -> Axis:
     return Axis(ticks[bisect_right(ticks, lowest) - 1 : bisect_right(ticks, highest) + 1], math.log10)
 
 
-def _text(x: float, y: float, text: str, style: str = "") -> str:
+def label(x: float, y: float, text: str, style: str = "") -> str:
     printable = "".join(filter(str.isprintable, text))  # XML has no way to write control characters
     return f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(printable)}</text>'
