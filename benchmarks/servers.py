@@ -30,7 +30,7 @@ def _ekiden(port: int, workload: Workload) -> list[object]:
 
 
 def _openvino(port: int, workload: Workload) -> list[object]:
-    return [PEERS / "openvino/venv/bin/python", HERE / "openvino_server.py", PEERS / "openvino/model", port]
+    return [PEERS / "venv/bin/python", HERE / "openvino_server.py", PEERS / "openvino/model", port]
 
 
 def _llama_cpp(port: int, workload: Workload) -> list[object]:
