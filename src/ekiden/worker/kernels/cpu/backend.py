@@ -12,7 +12,7 @@ from torch import Tensor
 from ekiden.worker.kernels.cpu import program
 from ekiden.worker.kernels.cpu.library import kernel_address
 from ekiden.worker.kernels.cpu.packing import HugePages, Packed, pack
-from ekiden.worker.kernels.cpu.program import GROUP, GROUP_BYTES, Entry
+from ekiden.worker.kernels.cpu.program import GAP, GROUP, GROUP_STRIDE, LANES, Entry
 from ekiden.worker.kernels.cpu.team import Program, Team
 from ekiden.worker.kernels.ops import DRAW, Backend, Batch, Cache, CachedLayer, Ints, QkNorm, Scales, Scores, Setup
 
@@ -58,7 +58,7 @@ class CpuBackend(Backend[Packed]):
         group = spec.heads // spec.kv_heads
         self._span_rows = _power_of_two(max(_SPAN_LINES // group, 1))
         lines = self._span_rows * group
-        self._queries = torch.empty(threads, lines, spec.head_dim, dtype=setup.dtype)
+        self._queries = torch.empty(threads, lines, spec.head_dim, dtype=torch.float32)
         self._states = torch.empty(threads, lines, spec.head_dim + program.STATE_EXTRA, dtype=torch.float32)
         self._widened = torch.empty(threads, 2, program.SEGMENT, spec.head_dim, dtype=setup.dtype)
         self._heaps = torch.empty(threads, spec.vocab_size, dtype=torch.int32)
@@ -226,13 +226,16 @@ class CpuBackend(Backend[Packed]):
         """A matmul, after rounding its inputs if the weights are int8."""
         keep, stored, entries = self._keep, _name(matrix.strips.dtype), []
         if matrix.scales is not None:
-            rounded = self._scratch("rounded", torch.int8, len(x), -(-matrix.depth // GROUP) * GROUP_BYTES + 4)
+            rounded = self._scratch("rounded", torch.int16, len(x), -(-matrix.depth // GROUP) * GROUP_STRIDE + GAP)
             quantize = program.Quantize(keep(x), rounded.data_ptr(), x.shape[1])
             entries.append(self._entry(quantize, sorting.place_count, stored=stored))
             x = rounded
+        size = max(block_rows, _block_rows(matrix)) * (matrix.depth + 2 * LANES)
         op = program.Matmul(
             x=keep(x),
             x_stride=x.stride(0),
+            widened=self._scratch("widened", torch.float32, self._team.members, size).data_ptr(),
+            widened_size=size,
             strips=keep(matrix.strips),
             scales=keep(matrix.scales),
             bias=keep(matrix.bias),

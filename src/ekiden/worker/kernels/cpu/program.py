@@ -6,11 +6,14 @@ Every field takes eight bytes. A pointer is an address in Python and a typed poi
 Weights, keys and values are all stored as *strips*, so that one tile function multiplies by any of them. A strip is
 some output columns by the whole depth of the sum, as [depth / pair, columns, pair]. `pair` is 2 for bfloat16, whose
 dot instruction takes two terms at once, 4 for int8, and otherwise 1. An FP8 cache is laid out like the dtype's. No
-layout depends on the CPU.
+strip's layout depends on the CPU.
+
+The rows that multiply a strip are of the type that the CPU multiplies, `Factors`. Where it has no dot instruction that
+is twice as wide as the strip's, so that a number is widened once and not for every strip.
 
 Int8 weights are stored plus 128, as the dot instruction takes one side unsigned. A row of their inputs is cut into
-groups, each a float32 scale and `GROUP` int8, which the sum takes a `RUN` at a time. After them comes a float32 that
-takes the 128 back out of a sum.
+groups, each a float32 scale and `GROUP` integers, which the sum takes a `RUN` at a time. After them comes a float32
+that takes the 128 back out of a sum. Each float32 starts a gap of `GAP` integers.
 """
 
 import struct
@@ -20,13 +23,14 @@ LANES = 16
 # The columns of a tile, and of a strip of weights or keys: one stream from memory is faster than two.
 PANEL = 2 * LANES
 ENTRY_BYTES = 256
-GROUP, RUN = 128, 64
-GROUP_BYTES = GROUP + 4
+GROUP, RUN, GAP = 128, 64, 4
+GROUP_STRIDE = GAP + GROUP
 SEGMENT = 128  # the most tokens that attention takes at once: a multiple of every page size
 SILU, GELU_TANH = 1, 2
 
 Values = Annotated[Any, "values"]  # in the model's dtype
 Stored = Annotated[Any, "stored"]  # likewise, unless the op is compiled for int8 or FP8
+Factors = Annotated[Any, "factors"]
 Floats = Annotated[Any, "float32"]
 Ints = Annotated[Any, "int32"]
 Longs = Annotated[Any, "int64"]
@@ -78,13 +82,15 @@ class Gather(NamedTuple):
 
 class Quantize(NamedTuple):
     x: Values
-    out: Stored
+    out: Factors
     width: int
 
 
 class Matmul(NamedTuple):
-    x: Stored
+    x: Values  # for int8 weights, what `Quantize` has left
     x_stride: int
+    widened: Factors  # scratch for a block of `x`, for each thread
+    widened_size: int
     strips: Stored
     scales: Floats  # of int8 weights, in the order of the strips
     bias: Floats  # likewise; may be null
@@ -169,7 +175,7 @@ class Attention(NamedTuple):
     value_scale: float
     widened: Values  # scratch for each thread: the keys and values of one segment of an FP8 cache
     # Scratch for `max_lines` lines for each thread. A line is one query head of one row.
-    queries: Values
+    queries: Factors
     states: Floats
     max_lines: int
 

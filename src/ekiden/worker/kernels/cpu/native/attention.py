@@ -30,10 +30,11 @@ from ekiden.worker.kernels.cpu.native.pointers import (
     prefetch,
     retyped,
     store,
+    store_rounded,
 )
 from ekiden.worker.kernels.cpu.native.target import TILE_ROWS, inlined, kernel
 from ekiden.worker.kernels.cpu.native.task import Task
-from ekiden.worker.kernels.cpu.native.tile import Factors, multiply, streaming
+from ekiden.worker.kernels.cpu.native.tile import Columns, multiply, streaming
 from ekiden.worker.kernels.cpu.native.vectors import Vector, bitmask, first, fma, greatest, maximum, splat, total, where
 from ekiden.worker.kernels.cpu.program import LANES, PANEL, SEGMENT, STATE_EXTRA, Attention, Heads
 
@@ -95,7 +96,7 @@ def attention(op: Attention, task: Task) -> None:
             for index in range(height):
                 at = index * SEGMENT
                 _hide(scores + at, max(end - layer.window, min(op.first_key - start, end - 1)), min(end, keys))
-                _weigh(scores + at, scale, layer.head_dim, state + index * state_size, weights + at)
+                _weigh(scores + at, scale, layer.head_dim, state + index * state_size, weights + at, layer.qkv)
                 end, in_row = (end + 1, 0) if in_row + 1 == group else (end, in_row + 1)
             _mix(layer, tile, weights, state)
         start += segment.size
@@ -169,7 +170,7 @@ def _score(layer: Heads, tile: _Tile, queries: Pointer, scores: Pointer) -> None
         ahead = streaming(left, 0)
         if tile.prefetches:
             ahead = streaming(in_reading_order(layer, tile.segment, tile.following, key + _LEAD), PANEL)
-        factors = Factors(left, right, layer.key_columns, layer.head_dim)
+        factors = Columns(left, right, layer.key_columns, layer.head_dim)
         multiply(tile.height, queries, layer.head_dim, factors, ahead, scores + key, SEGMENT, False)
 
 
@@ -184,8 +185,11 @@ def _hide(scores: Pointer, start: int, end: int) -> None:
 
 
 @kernel
-def _weigh(scores: Pointer, scale: float, head_dim: int, state: Pointer, weights: Pointer) -> None:
-    """Turn one line's scores into weights. The peak skips a NaN score, but its weight is NaN, and so is the result."""
+def _weigh(scores: Pointer, scale: float, head_dim: int, state: Pointer, weights: Pointer, like: Pointer) -> None:
+    """Turn one line's scores into weights, rounded to what `like` points to.
+
+    The peak skips a NaN score, but its weight is NaN, and so is the result.
+    """
     peak = splat(-math.inf)
     for key in range(0, SEGMENT, LANES):
         peak = maximum(peak, load(scores + key))
@@ -198,16 +202,16 @@ def _weigh(scores: Pointer, scale: float, head_dim: int, state: Pointer, weights
         for dim in range(0, head_dim, LANES):
             store(state + dim, load(state + dim) * shrink)
     for key in range(0, SEGMENT, LANES):
-        weight = _exp2_for(weights, fma(load(scores + key), scale, shift))
-        store(weights + key, weight)
+        weight = _exp2_for(like, fma(load(scores + key), scale, shift))
+        store_rounded(weights + key, weight, like)
         denominators = denominators + weight
     store(state + (head_dim + _DENOMINATORS), denominators)
 
 
 @inlined
-def _exp2_for(weights: Pointer, x: Vector) -> Vector:
-    """No more exactly than the weights are stored."""
-    return rough_exp2(x) if pair(weights) == 2 else exp2(x)
+def _exp2_for(like: Pointer, x: Vector) -> Vector:
+    """No more exactly than the weights are rounded."""
+    return rough_exp2(x) if pair(like) == 2 else exp2(x)
 
 
 @inlined
@@ -225,7 +229,7 @@ def _mix(layer: Heads, tile: _Tile, weights: Pointer, states: Pointer) -> None:
             if tile.prefetches:
                 read = padded_size(tile.segment) + key + dim * depth // layer.head_dim
                 ahead = streaming(in_reading_order(layer, tile.segment, tile.following, read + _LEAD), PANEL)
-            factors = Factors(left, right, layer.head_dim, depth)
+            factors = Columns(left, right, layer.head_dim, depth)
             multiply(tile.height, weights + key, SEGMENT, factors, ahead, states + dim, state_size, True)
 
 

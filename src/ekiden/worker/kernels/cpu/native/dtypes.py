@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from ekiden.worker.kernels.cpu.native.target import BF16_DOT, HALF_CONVERSION, I8, I16, call
+from ekiden.worker.kernels.cpu.native.target import BF16_DOT, HALF_CONVERSION, I8, I16, INT8_DOT, call
 from ekiden.worker.kernels.cpu.native.vectors import FLOATS, HALVES, WORDS, constant
 from ekiden.worker.kernels.cpu.program import LANES
 from ekiden.worker.kernels.ops import FP8_MAX
@@ -26,6 +26,15 @@ class NarrowType(types.Type):  # type: ignore[misc]
 register_model(NarrowType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.layout))
 bfloat16, float16, float8 = NarrowType("bfloat16", I16), NarrowType("float16", I16), NarrowType("float8_e4m3fn", I8)
 DTYPES = {dtype.name: dtype for dtype in (bfloat16, float16, float8, types.float32, types.int8)}
+# Int8 in 16 bits. Of every four, the even ones come first, as a mask and a shift part the bytes of a word.
+wide_int8 = NarrowType("wide_int8", I16)
+
+
+def factor_type(values: Any, stored: Any) -> Any:
+    """What `program.Factors` points to."""
+    if stored == types.int8:
+        return stored if INT8_DOT else wide_int8
+    return values if values == bfloat16 and BF16_DOT else types.float32
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -54,8 +63,12 @@ def emit_round(builder: Any, dtype: Any, vector: Any) -> Any:
     """To nearest, ties to even."""
     if dtype == float8:
         return builder.trunc(_round_float8(builder, vector), _BYTES)
-    if dtype == types.int8:
-        return builder.trunc(builder.bitcast(builder.fadd(vector, constant(ROUNDER)), WORDS), _BYTES)
+    if dtype in (types.int8, wide_int8):
+        whole = builder.bitcast(builder.fadd(vector, constant(ROUNDER)), WORDS)
+        if dtype == types.int8:
+            return builder.trunc(whole, _BYTES)
+        order = WORDS([start + index for start in range(0, LANES, 4) for index in (0, 2, 1, 3)])
+        return builder.trunc(builder.shuffle_vector(whole, whole, order), HALVES)
     if dtype == bfloat16 and BF16_DOT:
         rounded = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFLOAT, LANES), vector)
         return builder.bitcast(rounded, HALVES)

@@ -14,18 +14,20 @@ from ekiden.worker.kernels.cpu.native.pointers import (
     element_bytes,
     is_quantized,
     load,
+    load_first,
     on_stack,
     pair,
     pointer_to,
     prefetch_to_write,
     retyped,
+    store,
     store_first,
 )
-from ekiden.worker.kernels.cpu.native.target import TILE_ROWS, inlined, kernel
+from ekiden.worker.kernels.cpu.native.target import ACCUMULATORS, TILE_ROWS, inlined, kernel
 from ekiden.worker.kernels.cpu.native.task import Task
-from ekiden.worker.kernels.cpu.native.tile import Factors, Prefetch, multiply, streaming
+from ekiden.worker.kernels.cpu.native.tile import Columns, Prefetch, multiply, streaming
 from ekiden.worker.kernels.cpu.native.vectors import Vector, fma, maximum
-from ekiden.worker.kernels.cpu.program import GROUP, GROUP_BYTES, LANES, PANEL, SILU, Matmul
+from ekiden.worker.kernels.cpu.program import GAP, GROUP, GROUP_STRIDE, LANES, PANEL, SILU, Matmul
 
 _TILE_SIZE = TILE_ROWS * PANEL
 # How many terms ahead of the reading a lone tile prefetches: enough to cover memory's latency, within the L1 cache.
@@ -48,24 +50,25 @@ def matmul(op: Matmul, task: Task) -> None:
     sums, block, following = on_stack(op.bias, _TILE_SIZE), _block(op, task, task.block), _next_panel(op, task)
     number, column = block.first_panel + task.part, task.part * (LANES if op.activation else PANEL)
     panel = op.strips + number * PANEL * op.depth
+    inputs, stride = _inputs(op, task, block)
     # Where a lone tile turns to prefetching the next panel. A sum of int8 can pause only between groups.
-    cut = (op.depth - GROUP) & -GROUP if is_quantized(op.x) else op.depth - _LEAD
+    cut = (op.depth - GROUP) & -GROUP if is_quantized(op.strips) else op.depth - _LEAD
     tiles = (block.end_row - block.first_row + TILE_ROWS - 1) // TILE_ROWS
     # Several tiles fetch a share of the next panel each, so that memory and arithmetic are busy together.
     share, fetched = (PANEL + tiles - 1) // tiles, 0
     for row in range(block.first_row, block.end_row, TILE_ROWS):
-        rows, x = min(TILE_ROWS, block.end_row - row), op.x + row * op.x_stride
+        rows, x = min(TILE_ROWS, block.end_row - row), inputs + (row - block.first_row) * stride
         if not address_of(op.unrounded_out):
             for index in range(rows):
                 prefetch_to_write(op.out + ((row + index) * op.out_stride + column))
-        if tiles == 1 and cut > 0:
-            _part(op, rows, x, panel, np.int64(0), cut, streaming(panel + (op.depth - cut) * PANEL, PANEL), sums)
-            _part(op, rows, x, panel, cut, op.depth, streaming(following, PANEL), sums)
+        if 2 * (block.end_row - block.first_row) <= ACCUMULATORS and cut > 0:
+            _part(rows, x, stride, panel, np.int64(0), cut, streaming(panel + (op.depth - cut) * PANEL, PANEL), sums)
+            _part(rows, x, stride, panel, cut, op.depth, streaming(following, PANEL), sums)
         else:
             share = min(share, PANEL - fetched)
-            next_x = op.x + (row + rows if row + rows < block.end_row else block.first_row) * op.x_stride
+            next_x = x + rows * stride if row + rows < block.end_row else inputs
             ahead = _spread(op, task, next_x, following + fetched * op.depth, share)
-            _part(op, rows, x, panel, np.int64(0), op.depth, ahead, sums)
+            _part(rows, x, stride, panel, np.int64(0), op.depth, ahead, sums)
             fetched += share
         if address_of(op.unrounded_out):
             _finish(op, number, x, sums, rows, op.unrounded_out + (row * op.out_stride + column), op.width - column)
@@ -82,13 +85,27 @@ def _block(op: Matmul, task: Task, index: int) -> _Block:
 
 
 @inlined
+def _inputs(op: Matmul, task: Task, block: _Block) -> tuple[Pointer, int]:
+    """The block's rows as `Factors`, and their stride."""
+    if is_quantized(op.strips) or element_bytes(op.x) == element_bytes(op.widened):
+        return retyped(op.x, op.widened) + block.first_row * op.x_stride, op.x_stride
+    # With one vector more, rows of a power of two do not all fall in one set of the cache.
+    widened, stride = op.widened + task.member * op.widened_size, (op.depth + 2 * LANES - 1) & -LANES
+    for row in range(block.end_row - block.first_row if task.first else 0):
+        x = op.x + (block.first_row + row) * op.x_stride
+        for term in range(0, op.depth, LANES):
+            store(widened + (row * stride + term), load_first(x + term, op.depth - term))
+    return widened, stride
+
+
+@inlined
 def _part(
-    op: Matmul, rows: int, x: Pointer, panel: Pointer, start: int, end: int, ahead: Prefetch, sums: Pointer
+    rows: int, x: Pointer, stride: int, panel: Pointer, start: int, end: int, ahead: Prefetch, sums: Pointer
 ) -> None:
     """Take the terms from `start` to `end`."""
-    left, skipped = panel + start * PANEL, start // GROUP * GROUP_BYTES if is_quantized(x) else start
-    factors = Factors(left, left + LANES * pair(panel), PANEL, end - start)
-    multiply(rows, x + skipped, op.x_stride, factors, ahead, sums, PANEL, start > 0)
+    left, skipped = panel + start * PANEL, start // GROUP * GROUP_STRIDE if is_quantized(panel) else start
+    factors = Columns(left, left + LANES * pair(panel), PANEL, end - start)
+    multiply(rows, x + skipped, stride, factors, ahead, sums, PANEL, start > 0)
 
 
 @inlined
@@ -99,7 +116,7 @@ def _spread(op: Matmul, task: Task, next_x: Pointer, weights: Pointer, share: in
         history, length = next_history(task.upcoming, (_PACE - share) * op.depth * size)
         if length:
             return Prefetch(address_of(weights), share * size, history, (length + op.depth - 1) // op.depth)
-    return Prefetch(address_of(weights), share * size, address_of(next_x), TILE_ROWS * size)
+    return Prefetch(address_of(weights), share * size, address_of(next_x), TILE_ROWS * element_bytes(next_x))
 
 
 @inlined
@@ -115,8 +132,8 @@ def _next_panel(op: Matmul, task: Task) -> Pointer:
 def _finish(op: Matmul, panel: int, x: Pointer, sums: Pointer, rows: int, out: Pointer, columns: int) -> None:
     for row in range(rows):
         left, right = load(sums + row * PANEL), load(sums + (row * PANEL + LANES))
-        if is_quantized(op.x):
-            correction = as_floats(x + (row + 1) * op.x_stride)[-1]
+        if is_quantized(op.strips):
+            correction = as_floats(x + ((row + 1) * op.x_stride - GAP))[0]
             left, right = left + correction, right + correction
             left, right = left * load(op.scales + panel * PANEL), right * load(op.scales + (panel * PANEL + LANES))
         if address_of(op.bias):

@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from ekiden.worker.kernels.cpu.native.dtypes import bfloat16, emit_round, emit_widen
+from ekiden.worker.kernels.cpu.native.dtypes import bfloat16, emit_round, emit_widen, factor_type
 from ekiden.worker.kernels.cpu.native.target import I8, I32, I64, Lowering, call, inlined
 from ekiden.worker.kernels.cpu.native.vectors import emit_first, floats
 from ekiden.worker.kernels.cpu.program import LANES
@@ -119,6 +119,18 @@ def store(_: Any, pointer: Any, vector: Any) -> Lowering:
 
 
 @intrinsic
+def store_rounded(_: Any, pointer: Any, vector: Any, like: Any) -> Lowering:
+    """No more exactly than `like` would hold it."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        rounded = emit_round(builder, like.dtype, values[1])
+        stored = rounded if pointer == like else emit_widen(builder, like.dtype, rounded)
+        builder.store(stored, _vector_pointer(context, builder, pointer, values[0])[1], align=1)
+
+    return types.void(pointer, floats, like), emit
+
+
+@intrinsic
 def load_first(_: Any, pointer: Any, size: Any) -> Lowering:
     """Lanes from `size` on are zero, and their memory is not touched."""
 
@@ -175,7 +187,8 @@ def record_type(hint: Any, values: Any = types.uint8, stored: Any = types.uint8)
         return {int: types.int64, float: types.float64, bool: types.bool}[hint]
     if hasattr(hint, "__metadata__"):
         name = hint.__metadata__[0]
-        return PointerType({"values": values, "stored": stored}.get(name) or getattr(types, name))
+        chosen = {"values": values, "stored": stored, "factors": factor_type(values, stored)}
+        return PointerType(chosen.get(name) or getattr(types, name))
     fields = [record_type(field, values, stored) for field in hint.__annotations__.values()]
     return types.BaseTuple.from_types(fields, hint)
 

@@ -24,8 +24,9 @@ from ekiden.worker.kernels.cpu.native.task import Task
 from ekiden.worker.kernels.cpu.native.tile import strip_index
 from ekiden.worker.kernels.cpu.native.vectors import Vector, absolute, fma, greatest, maximum, splat, total
 from ekiden.worker.kernels.cpu.program import (
+    GAP,
     GROUP,
-    GROUP_BYTES,
+    GROUP_STRIDE,
     LANES,
     PANEL,
     AddNorm,
@@ -95,22 +96,22 @@ def add_norm(op: AddNorm, row: int, _: Task) -> None:
 def quantize(op: Quantize, row: int, _: Task) -> None:
     """Each group has its own scale, so that an outlier costs only its neighbours their precision."""
     groups = (op.width + GROUP - 1) // GROUP
-    x, out, sums = op.x + row * op.width, op.out + row * (groups * GROUP_BYTES + 4), splat(0.0)
+    x, out, sums = op.x + row * op.width, op.out + row * (groups * GROUP_STRIDE + GAP), splat(0.0)
     # Two passes, because the CPU overlaps short chains better than long ones.
     for group in range(groups):
         peaks, start = splat(LEAST_PEAK), group * GROUP
         for index in range(start, start + GROUP, LANES):
             peaks = maximum(peaks, absolute(load_first(x + index, op.width - index)))
-        as_floats(out + group * GROUP_BYTES)[0] = greatest(peaks) * np.float32(1 / 127)
+        as_floats(out + group * GROUP_STRIDE)[0] = greatest(peaks) * np.float32(1 / 127)
     for group in range(groups):
-        scale, start, in_group = as_floats(out + group * GROUP_BYTES)[0], group * GROUP, splat(0.0)
+        scale, start, in_group = as_floats(out + group * GROUP_STRIDE)[0], group * GROUP, splat(0.0)
         for index in range(0, GROUP, LANES):
             steps = load_first(x + (start + index), op.width - start - index) * (np.float32(1) / scale)
-            store(out + (group * GROUP_BYTES + 4 + index), steps)
+            store(out + (group * GROUP_STRIDE + GAP + index), steps)
             in_group = in_group + ((steps + ROUNDER) - ROUNDER)
         sums = fma(in_group, scale, sums)
     # A NaN or an infinity leaves a NaN here, and so in every product of the row.
-    as_floats(out + groups * GROUP_BYTES)[0] = total(sums * -128.0)
+    as_floats(out + groups * GROUP_STRIDE)[0] = total(sums * -128.0)
 
 
 @kernel

@@ -25,7 +25,7 @@ FMA = not X86 or _has("fma")
 HALF_CONVERSION = ARM or _has("f16c")
 
 # How many vectors of sums fit in the registers beside the operands, and how many rows a tile takes.
-ACCUMULATORS, TILE_ROWS = (16, 8) if AVX512 else (4, 4)
+ACCUMULATORS, TILE_ROWS = (16, 8) if AVX512 else (6, 6)
 
 # Kernels allocate nothing and raise nothing, so their code needs no part of Numba or Python to run.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}

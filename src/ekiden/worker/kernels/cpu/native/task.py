@@ -29,6 +29,7 @@ class Task(NamedTuple):
     first_row: int
     end_row: int
     rows: int  # in all blocks
+    first: bool  # false if this thread's task before was of the same block
     last: bool  # whether its queue is now empty
     member: int  # which thread runs it
     upcoming: Upcoming

@@ -63,7 +63,7 @@ def work(team: Pointer, member: int, entry: int, rows: int, spans: int) -> None:
         if atomic_load(team + CLOSED) if member else not atomic_load(team + ENTRY):
             return
         prefetch_to_write(_queue(team, member))
-        finished = 0
+        finished, previous = 0, -1
         for turn in range(members):
             queue = _queue(team, (member + turn) % members)
             while True:
@@ -74,8 +74,8 @@ def work(team: Pointer, member: int, entry: int, rows: int, spans: int) -> None:
                     break
                 if compare_and_swap(queue, state, state + 1):
                     entry = atomic_load(team + ENTRY)
-                    next_panel, fetched = _run(team, member, entry, index, index + 1 == end), 0
-                    finished += 1
+                    next_panel, fetched = _run(team, member, entry, index, previous, index + 1 == end), 0
+                    finished, previous = finished + 1, index
         if finished and atomic_add(team + UNFINISHED, -finished) == finished:
             _open(team, member, entry + ENTRY_BYTES)
         else:
@@ -105,7 +105,7 @@ def _open(team: Pointer, member: int, entry: int) -> None:
         if tasks > 1 or not header.kernel:
             break
         if tasks:  # Not worth anyone else's attention.
-            _run(team, member, entry, np.int64(0), np.bool_(True))
+            _run(team, member, entry, np.int64(0), np.int64(-1), np.bool_(True))
         entry += ENTRY_BYTES
     atomic_store(team + UNFINISHED, tasks)
     atomic_store(team + ENTRY, entry if tasks else 0)
@@ -145,13 +145,14 @@ def _wait(team: Pointer, phase: int, next_panel: int, fetched: int) -> int:
 
 
 @kernel
-def _run(team: Pointer, member: int, entry: int, index: int, last: bool) -> int:
-    """Run one task, and return where this thread will begin the next matmul."""
+def _run(team: Pointer, member: int, entry: int, index: int, previous: int, last: bool) -> int:
+    """Run one task, and return where this thread will begin the next matmul. `previous` was its last of this op."""
     header = read(entry, Header)
     (block, part), rows = divmod(index, header.parts), header.rows[0]
     first_row, end_row = block * header.block_rows, min((block + 1) * header.block_rows, rows)
     upcoming: Upcoming = _upcoming(team, member, entry, header)
-    task = Task(block, part, header.parts, first_row, end_row, rows, last, member, upcoming)
+    first = not 0 <= previous - block * header.parts < header.parts
+    task = Task(block, part, header.parts, first_row, end_row, rows, first, last, member, upcoming)
     call_kernel(header.kernel, entry + HEADER_BYTES, task)
     return upcoming.panel
 

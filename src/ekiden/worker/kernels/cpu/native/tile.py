@@ -6,6 +6,7 @@ are summed exactly within a group, and the groups in order.
 """
 
 from itertools import product
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -17,6 +18,7 @@ from ekiden.worker.kernels.cpu.native.dtypes import BFLOAT, bfloat16, emit_widen
 from ekiden.worker.kernels.cpu.native.pointers import Pointer, address_of, element_bytes, emit_prefetch, pair, pair_of
 from ekiden.worker.kernels.cpu.native.target import (
     ACCUMULATORS,
+    AVX512,
     BF16_DOT,
     I8,
     I16,
@@ -30,13 +32,14 @@ from ekiden.worker.kernels.cpu.native.target import (
     kernel,
 )
 from ekiden.worker.kernels.cpu.native.vectors import FLOATS, WORDS, constant, emit_fma, emit_splat
-from ekiden.worker.kernels.cpu.program import GROUP, GROUP_BYTES, LANES, RUN
+from ekiden.worker.kernels.cpu.program import GAP, GROUP, LANES, RUN
 
 # A vector of sums: its row, and which half of the columns.
 _Place = tuple[int, int]
+_SHORTS = ir.VectorType(I16, 2 * LANES)
 
 
-class Factors(NamedTuple):
+class Columns(NamedTuple):
     """The right side of a product: two vectors of columns, in one strip or in two."""
 
     left: Pointer
@@ -64,7 +67,7 @@ def streaming(start: Pointer, columns: int) -> Prefetch:
 class _Operands(NamedTuple):
     x: Pointer
     x_stride: Any
-    by: Factors
+    by: Columns
     ahead: Prefetch
     sums: Pointer
     sums_stride: Any
@@ -80,7 +83,7 @@ def strip_index(column: int, term: int, depth: int, strip_columns: int, pair: in
 
 @kernel
 def multiply(
-    rows: int, x: Pointer, x_stride: int, by: Factors, ahead: Prefetch, sums: Pointer, sums_stride: int, resume: bool
+    rows: int, x: Pointer, x_stride: int, by: Columns, ahead: Prefetch, sums: Pointer, sums_stride: int, resume: bool
 ) -> None:
     """`sums[:rows, :PANEL] = x[:rows] @ by`, or `+=` to resume."""
     _tile(rows, _Operands(x, x_stride, by, ahead, sums, sums_stride, resume))
@@ -88,20 +91,25 @@ def multiply(
 
 @intrinsic
 def _tile(_: Any, rows: Any, operands: Any) -> Lowering:
-    dtype = operands[0].dtype
+    dtype = operands[2][0].dtype
     emit_tile = _emit_int8_tile if dtype == types.int8 else _emit_float_tile
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
         x, x_stride, by, ahead, *outputs = cgutils.unpack_tuple(builder, values[1])
-        by, ahead = Factors(*cgutils.unpack_tuple(builder, by)), Prefetch(*cgutils.unpack_tuple(builder, ahead))
+        by, ahead = Columns(*cgutils.unpack_tuple(builder, by)), Prefetch(*cgutils.unpack_tuple(builder, ahead))
         unpacked = _Operands(x, x_stride, by, ahead, *outputs)
         done = builder.append_basic_block("tile.done")
         switch = builder.switch(values[0], done)
         for height in range(1, TILE_ROWS + 1):
             switch.add_case(I64(height), block := builder.append_basic_block(f"tile.{height}"))
             builder.position_at_end(block)
-            for sides in [(0, 1)] if 2 * height <= ACCUMULATORS else [(0,), (1,)]:
-                emit_tile(builder, dtype, unpacked, list(product(range(height), sides)))
+            if 2 * height <= ACCUMULATORS:
+                places = list(product(range(height), (0, 1)))
+                emit_tile(builder, dtype, unpacked, places if AVX512 else sorted(places, key=itemgetter(1)))
+            else:
+                for side in (0, 1):
+                    halved = unpacked._replace(ahead=_half_of(builder, ahead, side, by.depth))
+                    emit_tile(builder, dtype, halved, [(row, side) for row in range(height)])
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -126,7 +134,7 @@ def _emit_int8_tile(builder: Any, dtype: Any, operands: _Operands, places: list[
     sums = {place: cgutils.alloca_once(builder, WORDS) for place in places}
     with cgutils.for_range_slice(builder, I64(0), operands.by.depth, I64(GROUP)) as (start, group):
         # Past the scales, a term is its own index.
-        x = _at(builder, operands.x, builder.add(group, I64(1)), I64(GROUP_BYTES - GROUP))
+        x = _at(builder, operands.x, builder.add(group, I64(1)), I64(GAP))
         operands, end = operands._replace(x=x), builder.add(start, I64(GROUP))
         end = builder.select(builder.icmp_signed("<", end, operands.by.depth), end, operands.by.depth)
         for register in sums.values():
@@ -145,29 +153,36 @@ def _emit_int8_tile(builder: Any, dtype: Any, operands: _Operands, places: list[
 
 
 def _emit_scale(builder: Any, operands: _Operands, row: int, start: Any) -> Any:
-    first = builder.gep(_at(builder, operands.x, I64(row), operands.x_stride), [start])
-    return emit_splat(
-        builder, builder.load(builder.gep(builder.bitcast(first, ir.FloatType().as_pointer()), [I64(-1)]))
-    )
+    gap = builder.gep(_at(builder, operands.x, I64(row), operands.x_stride), [builder.sub(start, I64(GAP))])
+    return emit_splat(builder, builder.load(builder.bitcast(gap, ir.FloatType().as_pointer())))
 
 
 def _emit_terms(builder: Any, dtype: Any, operands: _Operands, sums: dict[_Place, Any], start: Any, end: Any) -> None:
-    by, ahead, sides = operands.by, operands.ahead, sorted({side for _, side in sums})
+    by, ahead = operands.by, operands.ahead
     rows = {row: _at(builder, operands.x, I64(row), operands.x_stride) for row, _ in sums}
+    # Without a dot instruction, a step's terms go in two halves. That of bfloat16 takes the second first.
+    halves = (1, 0) if pair_of(dtype) > 1 and not {bfloat16: BF16_DOT, types.int8: INT8_DOT}[dtype] else (None,)
     with cgutils.for_range_slice(builder, start, end, I64(pair_of(dtype))) as (term, _):
-        if sides[0] == 0:
-            for address, pace in (ahead[:2], ahead[2:]):
-                emit_prefetch(builder, _at(builder, builder.inttoptr(address, I8.as_pointer()), term, pace))
-        columns = {
-            side: _emit_columns(builder, dtype, _at(builder, by[side], term, by.strip_columns)) for side in sides
-        }
-        for row, x in rows.items():
-            factor = _emit_factor(builder, dtype, builder.gep(x, [term]))
-            for side in sides:
-                register = sums[row, side]
-                builder.store(_emit_dot(builder, dtype, builder.load(register), columns[side], factor), register)
+        for address, pace in (ahead[:2], ahead[2:]):
+            emit_prefetch(builder, _at(builder, builder.inttoptr(address, I8.as_pointer()), term, pace))
+        for half in halves:
+            columns = {}
+            for (row, side), register in sums.items():
+                if side not in columns:
+                    columns[side] = _emit_columns(builder, dtype, _at(builder, by[side], term, by.strip_columns), half)
+                factor = _emit_factor(builder, builder.gep(rows[row], [term]), half)
+                builder.store(_emit_dot(builder, builder.load(register), columns[side], factor), register)
         latch = builder.block
     _forbid_unrolling(builder.module, latch.terminator)
+
+
+def _half_of(builder: Any, ahead: Prefetch, half: int, depth: Any) -> Prefetch:
+    """For one of two passes, so that memory is busy during both."""
+    fields = []
+    for address, pace in (ahead[:2], ahead[2:]):
+        slower = builder.ashr(builder.add(pace, I64(1)), I64(1))
+        fields += [builder.add(address, builder.mul(slower, depth)) if half else address, slower]
+    return Prefetch(*fields)
 
 
 def _at(builder: Any, pointer: Any, index: Any, stride: Any) -> Any:
@@ -186,39 +201,55 @@ def _forbid_unrolling(module: Any, back_edge: Any) -> None:
     back_edge.set_metadata("llvm.loop", loop)
 
 
-def _emit_columns(builder: Any, dtype: Any, pointer: Any) -> Any:
-    layout = WORDS if pair_of(dtype) > 1 else ir.VectorType(pointer.type.pointee, LANES)
+def _emit_columns(builder: Any, dtype: Any, pointer: Any, half: int | None) -> Any:
+    """One step's terms of a vector of columns, or that half of them, in the type that is multiplied."""
+    if pair_of(dtype) == 1:
+        return emit_widen(builder, dtype, _emit_load(builder, pointer, ir.VectorType(pointer.type.pointee, LANES)))
+    words = _emit_load(builder, pointer, WORDS)
+    if half is None:
+        return words
+    if dtype == bfloat16:
+        widened = builder.and_(words, constant(0xFFFF0000)) if half else builder.shl(words, constant(16))
+        return builder.bitcast(widened, FLOATS)
+    shorts = builder.bitcast(words, _SHORTS)
+    return builder.lshr(shorts, _SHORTS([8] * 2 * LANES)) if half else builder.and_(shorts, _SHORTS([255] * 2 * LANES))
+
+
+def _emit_factor(builder: Any, pointer: Any, half: int | None) -> Any:
+    """Copies of a word: one float32, or the terms that one instruction takes."""
+    word = pointer.type.pointee if pointer.type.pointee == ir.FloatType() else I32
+    source = builder.gep(builder.bitcast(pointer, word.as_pointer()), [I64(half or 0)])
+    return emit_splat(builder, _emit_load(builder, source, word))
+
+
+def _emit_load(builder: Any, pointer: Any, layout: Any) -> Any:
+    """With few registers, loading again beats keeping a value. LLVM would keep it, and spill a sum instead."""
+    if not AVX512:
+        load = _VolatileLoad(builder.block, builder.bitcast(pointer, layout.as_pointer()))
+        builder._insert(load)
+        return load
     return builder.load(builder.bitcast(pointer, layout.as_pointer()), align=1)
 
 
-def _emit_factor(builder: Any, dtype: Any, pointer: Any) -> Any:
-    source = builder.bitcast(pointer, I32.as_pointer()) if pair_of(dtype) > 1 else pointer
-    return emit_splat(builder, builder.load(source, align=1))
+class _VolatileLoad(ir.LoadInstr):  # type: ignore[misc]
+    """LLVM has it; llvmlite does not."""
+
+    def descr(self, text: list[str]) -> None:
+        text.append(f"load volatile {self.type}, {self.operands[0].type} {self.operands[0].get_reference()}, align 1\n")
 
 
-def _emit_dot(builder: Any, dtype: Any, total: Any, a: Any, b: Any) -> Any:
-    if dtype == types.int8:
-        return _emit_int8_dot(builder, total, a, b)
-    if dtype != bfloat16:
-        return emit_fma(builder, emit_widen(builder, dtype, a), emit_widen(builder, dtype, b), total)
-    if BF16_DOT:
-        pairs = (builder.bitcast(words, ir.VectorType(BFLOAT, 2 * LANES)) for words in (a, b))
+def _emit_dot(builder: Any, total: Any, columns: Any, factor: Any) -> Any:
+    if columns.type == FLOATS:
+        return emit_fma(builder, columns, factor, total)
+    if total.type == FLOATS:
+        pairs = (builder.bitcast(words, ir.VectorType(BFLOAT, 2 * LANES)) for words in (columns, factor))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
-    # The order of the dot instruction: a pair's second term, then its first.
-    for widen, operand in ((builder.and_, 0xFFFF0000), (builder.shl, 16)):
-        x, y = (builder.bitcast(widen(words, constant(operand)), FLOATS) for words in (a, b))
-        total = emit_fma(builder, x, y, total)
-    return total
-
-
-def _emit_int8_dot(builder: Any, total: Any, unsigned: Any, signed: Any) -> Any:
-    if INT8_DOT:
-        return call(builder, "llvm.x86.avx512.vpdpbusd.512", WORDS, total, unsigned, signed)
-    # The even bytes and then the odd, as the sums of adjacent 16-bit products that most CPUs have an instruction for.
-    halves, wide = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, 2 * LANES)
-    a, b, eight = builder.bitcast(unsigned, halves), builder.bitcast(signed, halves), halves([8] * 2 * LANES)
-    for x, y in ((builder.shl(a, eight), builder.shl(b, eight)), (a, b)):
-        products = builder.mul(builder.sext(builder.lshr(x, eight), wide), builder.sext(builder.ashr(y, eight), wide))
-        even, odd = (builder.shuffle_vector(products, products, WORDS(list(range(at, 2 * LANES, 2)))) for at in (0, 1))
-        total = builder.add(total, builder.add(even, odd))
-    return total
+    if columns.type == WORDS:
+        return call(builder, "llvm.x86.avx512.vpdpbusd.512", WORDS, total, columns, factor)
+    # Most CPUs have an instruction for the sums of adjacent 16-bit products.
+    wide = ir.VectorType(I32, 2 * LANES)
+    products = builder.mul(builder.sext(columns, wide), builder.sext(builder.bitcast(factor, _SHORTS), wide))
+    even, odd = (builder.shuffle_vector(products, products, WORDS(list(range(at, 2 * LANES, 2)))) for at in (0, 1))
+    total = builder.bitcast(builder.add(total, builder.add(even, odd)), FLOATS)
+    # Or LLVM would first add the two halves of a step, for which there are no registers.
+    return builder.bitcast(call(builder, f"llvm.arithmetic.fence.v{LANES}f32", FLOATS, total), WORDS)
