@@ -6,6 +6,7 @@ import torch
 
 from ekiden.core.spec.model import Experts
 from ekiden.core.spec.quantization import Quantization
+from ekiden.worker.kernels.cpu.program import STRETCH
 from tests.cpu.harness import CONFIG, Model, make_batch, random_prompts
 
 pytestmark = pytest.mark.slow
@@ -46,6 +47,24 @@ def test_a_feature_keeps_its_bits(feature):
         with Model("cpu", torch.bfloat16, threads, block, **FEATURES[feature]) as model:
             results.append(model.run(PROMPTS, chunk))
     assert all(all(map(torch.equal, result, results[0])) for result in results)
+
+
+@pytest.mark.parametrize("changes", [{}, {"windows": (600, 40)}, FEATURES["fp8 cache"]], ids=str)
+def test_a_history_that_threads_share_keeps_its_bits(changes):
+    prompts, shape = random_prompts(2 * STRETCH + 70, STRETCH + 1), {"slots": 2, "positions": 3 * STRETCH, **changes}
+    results, was_cut = [], []
+    for threads, chunk in ((1, 3 * STRETCH), (3, 1), (16, 50)):
+        with Model("cpu", torch.bfloat16, threads, **shape) as model:
+            results.append(model.run(prompts, chunk))
+            was_cut.append(model.ops._cutting[0] > 1)
+    assert was_cut == [False, True, True]
+    assert all(all(map(torch.equal, result, results[0])) for result in results)
+
+
+def test_a_history_of_several_stretches_matches_the_reference():
+    prompts, shape = random_prompts(2 * STRETCH + 70), {"slots": 1, "positions": 3 * STRETCH, "windows": (600, None)}
+    with Model("cpu", torch.float32, 16, **shape) as model, Model("reference", torch.float32, **shape) as reference:
+        torch.testing.assert_close(model.run(prompts, 100), reference.run(prompts, 100), atol=5e-5, rtol=0)
 
 
 def test_an_expert_with_more_rows_than_a_block_holds():

@@ -23,6 +23,8 @@ _BLOCK_BYTES = 384 << 10
 _MIN_BLOCK_ROWS = 64
 # About how many query heads, over all rows of a span, share one reading of the keys and values.
 _SPAN_LINES = 96
+# With fewer tasks of attention than this for each thread, histories are cut, into at most that many shares in all.
+_EVEN_TASKS, _MAX_SHARES = 4, 1024
 _ACTIVATIONS = {"silu": program.SILU, "gelu_tanh": program.GELU_TANH}
 
 
@@ -59,7 +61,10 @@ class CpuBackend(Backend[Packed]):
         self._span_rows = _power_of_two(max(_SPAN_LINES // group, 1))
         lines = self._span_rows * group
         self._queries = torch.empty(threads, lines, spec.head_dim, dtype=torch.float32)
-        self._states = torch.empty(threads, lines, spec.head_dim + program.STATE_EXTRA, dtype=torch.float32)
+        self._states = torch.empty(threads, 2, lines, spec.head_dim + program.STATE_EXTRA, dtype=torch.float32)
+        self._shares = torch.empty(_MAX_SHARES, spec.heads, self._states.shape[-1], dtype=torch.float32)
+        # Of this step: the cuts of each history, the blocks of `Attention` and the rows of `Join`.
+        self._cutting = np.zeros(3, np.int64)
         self._widened = torch.empty(threads, 2, program.SEGMENT, spec.head_dim, dtype=setup.dtype)
         self._heaps = torch.empty(threads, spec.vocab_size, dtype=torch.int32)
 
@@ -130,8 +135,11 @@ class CpuBackend(Backend[Packed]):
         spec, (key_scale, value_scale) = self.setup.spec, self._scales(layer)
         rules = layer.first_key, spec.attention_scale * key_scale, value_scale
         scratch = self._widened.data_ptr(), self._queries.data_ptr(), self._states.data_ptr(), self._queries.shape[1]
-        op = program.Attention(self._heads(qkv, layer), self._spans.ctypes.data, self._keep(out), *rules, *scratch)
-        self._recorded.append(self._entry(op, self._team.spans, 1, spec.kv_heads, self._cache_dtype))
+        cuts, blocks, joined_rows = (self._cutting[index:].ctypes.data for index in range(3))
+        shared, heads = (cuts, self._shares.data_ptr()), self._heads(qkv, layer)
+        op = program.Attention(heads, self._spans.ctypes.data, self._keep(out), *rules, *scratch, *shared)
+        self._recorded.append(self._entry(op, blocks, 1, spec.kv_heads, self._cache_dtype))
+        self._add(program.Join(*shared, op.out, spec.heads, spec.head_dim, value_scale), joined_rows, block_rows=1)
 
     def experts(self, x: Tensor, router: Packed, gate_up: Packed, down: Packed, out: Tensor) -> None:
         experts, (rows, width), dtype = self.setup.spec.experts, x.shape, self.setup.dtype
@@ -165,6 +173,8 @@ class CpuBackend(Backend[Packed]):
             begins[batch.starts] = True
             spans = np.flatnonzero(begins).astype(np.int32)
         self._spans[: len(spans)] = spans
+        cuts = self._cuts(batch, len(spans) - 1)
+        self._cutting[:] = cuts, cuts * (len(spans) - 1), rows if cuts > 1 else 0
         for part in self._parts:
             self._team.run(part, rows, len(spans) - 1)
             yield
@@ -198,6 +208,12 @@ class CpuBackend(Backend[Packed]):
         op = program.Score(*_describe(logits), tokens.data_ptr(), self._chosen_address, top, *outputs)
         self._run_by_row(op, len(rows))
         return scores
+
+    def _cuts(self, batch: Batch, spans: int) -> int:
+        if not 0 < spans * self.setup.spec.kv_heads < _EVEN_TASKS * self._team.members:
+            return 1
+        stretches = int(batch.positions.max()) // program.STRETCH + 1
+        return stretches if stretches * len(batch.positions) <= _MAX_SHARES else 1
 
     def _run_by_row(self, op: program.Op, rows: int) -> None:
         self._row_program.rewrite(self._entry(op, block_rows=1).encode())

@@ -22,10 +22,11 @@ from typing import Annotated, Any, NamedTuple, get_args
 LANES = 16
 # The columns of a tile, and of a strip of weights or keys: one stream from memory is faster than two.
 PANEL = 2 * LANES
-ENTRY_BYTES = 256
+ENTRY_BYTES = 320
 GROUP, RUN, GAP = 128, 64, 4
 GROUP_STRIDE = GAP + GROUP
 SEGMENT = 128  # the most tokens that attention takes at once: a multiple of every page size
+STRETCH = 4 * SEGMENT  # the tokens of a history that one thread must take alone
 SILU, GELU_TANH = 1, 2
 
 Values = Annotated[Any, "values"]  # in the model's dtype
@@ -176,8 +177,19 @@ class Attention(NamedTuple):
     widened: Values  # scratch for each thread: the keys and values of one segment of an FP8 cache
     # Scratch for `max_lines` lines for each thread. A line is one query head of one row.
     queries: Factors
-    states: Floats
+    states: Floats  # two for each line: of one stretch, and of those before it
     max_lines: int
+    cuts: Longs  # how many tasks share each history, a stretch each; or 1, for a task to take it all
+    shares: Floats  # the states that they leave for `Join`: [rows, heads, cuts]
+
+
+class Join(NamedTuple):
+    cuts: Longs
+    shares: Floats
+    out: Values
+    heads: int
+    head_dim: int
+    value_scale: float
 
 
 class Mask(NamedTuple):
@@ -211,7 +223,7 @@ class Score(NamedTuple):
     ids: Ints
 
 
-RowOp = Embed | AddNorm | Gather | Quantize | Choose | Combine | RopeWrite | Mask | Sample | Score
+RowOp = Embed | AddNorm | Gather | Quantize | Choose | Combine | RopeWrite | Join | Mask | Sample | Score
 Op = RowOp | Matmul | Sort | Attention
 
 # Floats in a line's attention state besides its `head_dim` sums: a spare vector, the denominators and the shift.

@@ -14,7 +14,6 @@ from ekiden.worker.kernels.cpu.program import (
     MUTEX,
     QUEUES,
     ROWS,
-    SPANS,
     TEAM_STRIDE,
 )
 
@@ -42,8 +41,7 @@ class Team:
         self._words = torch.zeros(QUEUES + members * TEAM_STRIDE, dtype=torch.int64)
         self._words[MEMBERS] = members
         self._address = self._words.data_ptr()
-        # Where a running program finds these two numbers.
-        self.rows, self.spans = self._words[ROWS].data_ptr(), self._words[SPANS].data_ptr()
+        self.rows = self._words[ROWS].data_ptr()  # where a running program finds their number
         libc = ctypes.CDLL(None)
         libc.pthread_mutex_init(ctypes.c_void_p(self._words[MUTEX].data_ptr()), None)
         libc.pthread_cond_init(ctypes.c_void_p(self._words[CONDITION].data_ptr()), None)

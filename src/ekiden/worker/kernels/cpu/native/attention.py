@@ -4,6 +4,9 @@ A *line* is one query head of one row. Every line folds its history into a runni
 multiples of `SEGMENT`. The lines that share its tile may reach further either way; those keys get a weight of exactly
 zero, which changes no bit. So a line's result does not depend on its span, whose first segment starts with the strip
 that its window starts in. An FP8 cache is widened to the dtype a segment at a time.
+
+The softmax starts afresh at every multiple of `STRETCH`, and the stretches are merged in order. So when a step has too
+few tasks for the threads, each stretch can be a task of its own, and `join` merges them to the same bits.
 """
 
 import math
@@ -36,7 +39,7 @@ from ekiden.worker.kernels.cpu.native.target import TILE_ROWS, inlined, kernel
 from ekiden.worker.kernels.cpu.native.task import Task
 from ekiden.worker.kernels.cpu.native.tile import Columns, multiply, streaming
 from ekiden.worker.kernels.cpu.native.vectors import Vector, bitmask, first, fma, greatest, maximum, splat, total, where
-from ekiden.worker.kernels.cpu.program import LANES, PANEL, SEGMENT, STATE_EXTRA, Attention, Heads
+from ekiden.worker.kernels.cpu.program import LANES, PANEL, SEGMENT, STATE_EXTRA, STRETCH, Attention, Heads, Join
 
 _TILE_SIZE = TILE_ROWS * SEGMENT
 # How many tokens the prefetching runs ahead of the reading.
@@ -64,23 +67,79 @@ class _Tile(NamedTuple):
     prefetches: bool
 
 
+class _Keys(NamedTuple):
+    """The part of a span's history that a task takes."""
+
+    span: int
+    head: int
+    start: int
+    end: int
+
+
 @kernel
 def attention(op: Attention, task: Task) -> None:
-    layer, head = op.layer, task.part
+    layer, cuts, (span, head, start, end) = op.layer, op.cuts[0], _keys(op, task.block, task.part)
     group, state_size = layer.heads // layer.kv_heads, layer.head_dim + STATE_EXTRA
-    first_row, rows = op.spans[task.block], op.spans[task.block + 1] - op.spans[task.block]
-    position, lines = layer.positions[first_row], rows * group
+    first_row, rows = op.spans[span], op.spans[span + 1] - op.spans[span]
     queries = op.queries + task.member * op.max_lines * layer.head_dim
-    states = op.states + task.member * op.max_lines * state_size
-    scores, weights = on_stack(states, _TILE_SIZE), on_stack(queries, _TILE_SIZE)
-    widened, scale = op.widened + task.member * 2 * SEGMENT * layer.head_dim, np.float32(LOG2_E * op.score_scale)
+    states = op.states + task.member * 2 * op.max_lines * state_size
+    totals = states + op.max_lines * state_size
     for row in range(rows):
         query = qkv_head(layer, first_row + row, head * group)
-        _begin(query, group, layer.head_dim, queries + row * group * layer.head_dim, states + row * group * state_size)
-    start = window_start(layer, position)
-    while start < position + rows:
-        segment = _segment(op, task.block, head, start)
-        following = _following(op, task, start + segment.size)
+        for index in range(0, group * layer.head_dim, LANES):
+            store(queries + (row * group * layer.head_dim + index), load(query + index))
+    _clear(totals, rows * group, layer.head_dim)
+    while start < end:
+        _clear(states, rows * group, layer.head_dim)
+        stop = min((start | STRETCH - 1) + 1, end)
+        _fold(op, task, _Keys(span, head, start, stop), end, queries, states)
+        for line in range(rows * group):
+            _merge(totals + line * state_size, states + line * state_size, layer.head_dim)
+        start = stop
+    for line in range(rows * group):
+        place, state = (
+            (first_row + line // group) * layer.heads + head * group + line % group,
+            totals + line * state_size,
+        )
+        if cuts == 1:
+            _end(state, layer.head_dim, op.value_scale, op.out + place * layer.head_dim)
+            continue
+        for index in range(0, state_size, LANES):
+            store(op.shares + ((place * cuts + task.block % cuts) * state_size + index), load(state + index))
+
+
+@kernel
+def join(op: Join, row: int, _: Task) -> None:
+    cuts, state_size = op.cuts[0], op.head_dim + STATE_EXTRA
+    for place in range(row * op.heads, (row + 1) * op.heads):
+        state = op.shares + place * cuts * state_size
+        for cut in range(1, cuts):
+            _merge(state, state + cut * state_size, op.head_dim)
+        _end(state, op.head_dim, op.value_scale, op.out + place * op.head_dim)
+
+
+@inlined
+def _keys(op: Attention, block: int, head: int) -> _Keys:
+    span, cut = divmod(block, op.cuts[0])
+    start, end = (
+        window_start(op.layer, op.layer.positions[op.spans[span]]),
+        op.layer.positions[op.spans[span + 1] - 1] + 1,
+    )
+    if op.cuts[0] > 1:
+        start, end = max(start, cut * STRETCH), min(end, (cut + 1) * STRETCH)
+    return _Keys(span, head, start, end)
+
+
+@inlined
+def _fold(op: Attention, task: Task, stretch: _Keys, task_end: int, queries: Pointer, states: Pointer) -> None:
+    layer, (span, head, start, stop) = op.layer, stretch
+    group, state_size = layer.heads // layer.kv_heads, layer.head_dim + STATE_EXTRA
+    position, lines = layer.positions[op.spans[span]], (op.spans[span + 1] - op.spans[span]) * group
+    scores, weights = on_stack(states, _TILE_SIZE), on_stack(queries, _TILE_SIZE)
+    widened, scale = op.widened + task.member * 2 * SEGMENT * layer.head_dim, np.float32(LOG2_E * op.score_scale)
+    while start < stop:
+        segment = _segment(op, _Keys(span, head, start, stop))
+        following = _following(op, task, _Keys(span, head, start + segment.size, task_end), segment)
         warm_translations(layer, following)
         if is_quantized(layer.keys):
             _widen(layer, segment, following, widened)
@@ -100,39 +159,42 @@ def attention(op: Attention, task: Task) -> None:
                 end, in_row = (end + 1, 0) if in_row + 1 == group else (end, in_row + 1)
             _mix(layer, tile, weights, state)
         start += segment.size
-    for row in range(rows):
-        out = op.out + ((first_row + row) * layer.heads + head * group) * layer.head_dim
-        _end(states + row * group * state_size, group, layer.head_dim, op.value_scale, out)
 
 
 @inlined
-def _segment(op: Attention, span: int, head: int, start: int) -> Segment:
-    last_row = op.spans[span + 1] - 1
-    size = min(SEGMENT - (start & (SEGMENT - 1)), op.layer.positions[last_row] + 1 - start)
-    return Segment(op.layer.slots[last_row], head, start, size)
+def _segment(op: Attention, keys: _Keys) -> Segment:
+    """The first of them."""
+    size = min(SEGMENT - (keys.start & (SEGMENT - 1)), keys.end - keys.start)
+    return Segment(op.layer.slots[op.spans[keys.span]], keys.head, keys.start, size)
 
 
 @inlined
-def _following(op: Attention, task: Task, start: int) -> Segment:
+def _following(op: Attention, task: Task, rest: _Keys, current: Segment) -> Segment:
     """The segment that this thread is likeliest to need next."""
-    span, head = task.block, task.part
-    if start > op.layer.positions[op.spans[span + 1] - 1]:
-        if not task.last:
-            span, head = (span, head + 1) if head + 1 < task.parts else (span + 1, 0)
-        start = window_start(op.layer, op.layer.positions[op.spans[span]])
-    following: Segment = _segment(op, span, head, start)
-    return following
+    if rest.start >= rest.end and not task.last:
+        block, head = (task.block, task.part + 1) if task.part + 1 < task.parts else (task.block + 1, 0)
+        rest = _keys(op, block, head)
+    return _segment(op, rest) if rest.start < rest.end else current
 
 
 @inlined
-def _begin(query: Pointer, lines: int, head_dim: int, queries: Pointer, states: Pointer) -> None:
-    for index in range(0, lines * head_dim, LANES):
-        store(queries + index, load(query + index))
+def _clear(states: Pointer, lines: int, head_dim: int) -> None:
     for line in range(lines):
         state = states + line * (head_dim + STATE_EXTRA)
         for index in range(0, head_dim + _SHIFT, LANES):
             store(state + index, splat(0.0))
         store(state + (head_dim + _SHIFT), splat(_FIRST_SHIFT))
+
+
+@inlined
+def _merge(state: Pointer, later: Pointer, head_dim: int) -> None:
+    """Merging with a clear state, on either side, changes no bit."""
+    own, other = load(state + (head_dim + _SHIFT)), load(later + (head_dim + _SHIFT))
+    shift = where(other < own, other, own)
+    own, other = exp2(shift - own), exp2(shift - other)
+    for index in range(0, head_dim + _SHIFT, LANES):
+        store(state + index, fma(load(later + index), other, load(state + index) * own))
+    store(state + (head_dim + _SHIFT), shift)
 
 
 @inlined
@@ -234,9 +296,7 @@ def _mix(layer: Heads, tile: _Tile, weights: Pointer, states: Pointer) -> None:
 
 
 @inlined
-def _end(states: Pointer, lines: int, head_dim: int, scale: float, out: Pointer) -> None:
-    for line in range(lines):
-        state = states + line * (head_dim + STATE_EXTRA)
-        inverse = scale / splat(total(load(state + (head_dim + _DENOMINATORS))))
-        for dim in range(0, head_dim, LANES):
-            store(out + (line * head_dim + dim), load(state + dim) * inverse)
+def _end(state: Pointer, head_dim: int, scale: float, out: Pointer) -> None:
+    inverse = scale / splat(total(load(state + (head_dim + _DENOMINATORS))))
+    for dim in range(0, head_dim, LANES):
+        store(out + dim, load(state + dim) * inverse)

@@ -7,7 +7,7 @@ from numba import types
 
 from ekiden.worker.kernels.cpu import program
 from ekiden.worker.kernels.cpu.native.atomics import WORD
-from ekiden.worker.kernels.cpu.native.attention import attention
+from ekiden.worker.kernels.cpu.native.attention import attention, join
 from ekiden.worker.kernels.cpu.native.dtypes import DTYPES
 from ekiden.worker.kernels.cpu.native.experts import choose, combine, sort
 from ekiden.worker.kernels.cpu.native.matmul import matmul
@@ -27,6 +27,7 @@ _BY_ROW = {
     "Choose": choose,
     "Combine": combine,
     "RopeWrite": rope_write,
+    "Join": join,
     "Mask": mask,
     "Sample": sample,
     "Score": score,
