@@ -27,7 +27,10 @@ class Engine:
         scheduler = genai.SchedulerConfig()
         scheduler.cache_size = 1  # GB; left unset, the cache is copied each time it grows
         scheduler.max_num_batched_tokens = 2048
-        properties = {"KV_CACHE_PRECISION": "bf16", "INFERENCE_PRECISION_HINT": "bf16"}
+        # The cache has 16 bits, as the other engines' have. Without bfloat16 instructions it computes in float32.
+        native = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        cache, arithmetic = ("bf16", "bf16") if native else ("f16", "f32")
+        properties = {"KV_CACHE_PRECISION": cache, "INFERENCE_PRECISION_HINT": arithmetic}
         self._pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
         self._loop = loop
         self._arrivals: queue.SimpleQueue[tuple[list[int], int, asyncio.Queue[int]]] = queue.SimpleQueue()
