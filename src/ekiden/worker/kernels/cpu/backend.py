@@ -54,6 +54,9 @@ class CpuBackend(Backend[Packed]):
 
         capacity = max(setup.max_rows, setup.max_sequences, self.max_logit_rows) + 1
         self._tokens, self._positions, self._slots, self._spans, self._chosen = np.empty((5, capacity), np.int32)
+        # The rows that go on after `keep_wanted`; their number, and that again if some are dropped or else 0.
+        self._wanted, (self._wanted_count, self._moved_count) = np.empty(capacity, np.int32), np.zeros((2, 1), np.int64)
+        self._drops_rows = False
         self._draws = np.empty(capacity, DRAW)
         self._chosen_address, self._draws_address = self._chosen.ctypes.data, self._draws.ctypes.data
 
@@ -73,6 +76,7 @@ class CpuBackend(Backend[Packed]):
         self._logits = [logits[:rows] for rows in range(self.max_logit_rows + 1)]
         self._row_program = Program(bytes(program.ENTRY_BYTES))
         self._team = team or Team(threads)
+        self._rows = self._team.rows  # where the ops that are being recorded will find the number of their rows
 
     def beside(self, setup: Setup) -> "CpuBackend":
         return CpuBackend(setup._replace(threads=self._team.members), self._team)
@@ -89,12 +93,20 @@ class CpuBackend(Backend[Packed]):
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, gated: bool = False, scales: Scales | None = None
     ) -> Packed:
-        return pack(weight, bias, gated, scales, self.setup.dtype, self._memory)
+        matrix = pack(weight, bias, gated, scales, self.setup.dtype, self._memory)
+        strips, addresses, depth = matrix.strips, matrix.addresses, matrix.depth
+        if strips.dtype != torch.bfloat16 or depth % program.QUAD:
+            return matrix
+        scratch = strips.new_empty(2 * program.PANEL * (depth + program.QUAD))
+        op = program.Compress(strips.data_ptr(), addresses.data_ptr(), len(addresses) - 1, depth, scratch.data_ptr())
+        self._run_by_row(op, 1)
+        return matrix._replace(strips=self._memory.shorten(strips, int(addresses[-1] - addresses[0])))
 
     def record(self, forward: Callable[[], None], cache: Cache, head: Packed) -> None:
-        self._cache, self._parts, self._kept = cache, [], []
+        self._cache, self._parts, self._kept, self._drops_rows = cache, [], [], False
         forward()
         self.cut()
+        self._rows = self._team.rows
         product = self._product(self._gathered, head, self._logits[-1], self.max_logit_rows, unrounded=True)
         self._head_program = Program(bytes(program.ENTRY_BYTES), *program.encode_all(product))
         for op in (program.Gather, program.Mask, program.Sample, program.Score):
@@ -107,7 +119,7 @@ class CpuBackend(Backend[Packed]):
     def embed(self, table: Packed, out: Tensor) -> None:
         inputs = self._tokens.ctypes.data, self._keep(self._cache.last_tokens)
         scale = out.new_tensor(self.setup.spec.embedding_scale).item()
-        self._add(program.Embed(self._keep(table.strips), *inputs, self._keep(out), table.depth, scale))
+        self._add(program.Embed(*self._panels(table), *inputs, self._keep(out), table.depth, scale))
 
     def add_norm(
         self,
@@ -141,6 +153,13 @@ class CpuBackend(Backend[Packed]):
         self._recorded.append(self._entry(op, blocks, 1, spec.kv_heads, self._cache_dtype))
         self._add(program.Join(*shared, op.out, spec.heads, spec.head_dim, value_scale), joined_rows, block_rows=1)
 
+    def keep_wanted(self, attended: Tensor, residual: Tensor) -> None:
+        self._rows, self._drops_rows = self._wanted_count.ctypes.data, True
+        for tensor in (attended, residual):
+            # Rows only move up, so one task can move them in place.
+            gather = program.Gather(self._keep(tensor), self._wanted.ctypes.data, tensor.data_ptr(), tensor.shape[1])
+            self._add(gather, self._moved_count.ctypes.data, block_rows=len(tensor))
+
     def experts(self, x: Tensor, router: Packed, gate_up: Packed, down: Packed, out: Tensor) -> None:
         experts, (rows, width), dtype = self.setup.spec.experts, x.shape, self.setup.dtype
         assert experts is not None
@@ -173,6 +192,12 @@ class CpuBackend(Backend[Packed]):
             begins[batch.starts] = True
             spans = np.flatnonzero(begins).astype(np.int32)
         self._spans[: len(spans)] = spans
+        wanted = batch.wanted if self._drops_rows and batch.wanted is not None else ()
+        self._wanted[: len(wanted)], self._moved_count[0], self._wanted_count[0] = (
+            wanted,
+            len(wanted),
+            len(wanted) or rows,
+        )
         cuts = self._cuts(batch, len(spans) - 1)
         self._cutting[:] = cuts, cuts * (len(spans) - 1), rows if cuts > 1 else 0
         for part in self._parts:
@@ -180,7 +205,8 @@ class CpuBackend(Backend[Packed]):
             yield
 
     def logits(self, hidden: Tensor, rows: Ints) -> Tensor:
-        self._chosen[: len(rows)] = rows
+        moved = self._moved_count[0]
+        self._chosen[: len(rows)] = self._wanted[:moved].searchsorted(rows) if moved else rows
         gather = program.Gather(hidden.data_ptr(), self._chosen_address, self._gathered.data_ptr(), hidden.shape[1])
         self._head_program.rewrite(self._entry(gather).encode())
         self._team.run(self._head_program, len(rows))
@@ -225,7 +251,7 @@ class CpuBackend(Backend[Packed]):
         """`rows` is the address of their number, if they are not the step's."""
         record: type = type(op)
         kernel = kernel_address(record, self._dtype, stored or self._dtype)
-        return Entry(op, kernel, rows or self._team.rows, block_rows, parts)
+        return Entry(op, kernel, rows or self._rows, block_rows, parts)
 
     def _add(self, op: program.Op, rows: int = 0, block_rows: int = _TASK_ROWS, stored: str | None = None) -> None:
         self._recorded.append(self._entry(op, rows, block_rows, stored=stored))
@@ -246,13 +272,15 @@ class CpuBackend(Backend[Packed]):
             quantize = program.Quantize(keep(x), rounded.data_ptr(), x.shape[1])
             entries.append(self._entry(quantize, sorting.place_count, stored=stored))
             x = rounded
+        panels, expanded = self._panels(matrix)
         size = max(block_rows, _block_rows(matrix)) * (matrix.depth + 2 * LANES)
         op = program.Matmul(
             x=keep(x),
             x_stride=x.stride(0),
             widened=self._scratch("widened", torch.float32, self._team.members, size).data_ptr(),
             widened_size=size,
-            strips=keep(matrix.strips),
+            panels=panels,
+            expanded=expanded,
             scales=keep(matrix.scales),
             bias=keep(matrix.bias),
             out=0 if unrounded else keep(out),
@@ -263,11 +291,13 @@ class CpuBackend(Backend[Packed]):
             activation=_ACTIVATIONS[self.setup.spec.activation] if matrix.gated else 0,
             blocks=sorting.blocks,
         )
-        entry = self._entry(op, sorting.block_count, block_rows, matrix.panels, stored)
-        return [
-            *entries,
-            entry if sorting.blocks else entry._replace(panel_bytes=matrix.strips[0, : program.PANEL].nbytes),
-        ]
+        return [*entries, self._entry(op, sorting.block_count, block_rows, matrix.panels, stored)]
+
+    def _panels(self, matrix: Packed) -> tuple[int, int]:
+        """Their table, and room for each thread to expand one."""
+        self._keep(matrix.strips)
+        expanded = self._scratch("expanded", matrix.strips.dtype, self._team.members, program.PANEL, matrix.depth)
+        return self._keep(matrix.addresses), expanded.data_ptr()
 
     def _scales(self, layer: CachedLayer) -> tuple[float, float]:
         return (layer.key_scale, layer.value_scale) if self.setup.fp8_cache else (1.0, 1.0)
@@ -307,7 +337,7 @@ def _reserve(memory: HugePages, _purpose: str, dtype: torch.dtype, *shape: int) 
 
 
 def _block_rows(matrix: Packed) -> int:
-    return _power_of_two(max(_BLOCK_BYTES // matrix.strips[0, 0].nbytes, _MIN_BLOCK_ROWS))
+    return _power_of_two(max(_BLOCK_BYTES // (matrix.depth * matrix.strips.itemsize), _MIN_BLOCK_ROWS))
 
 
 def _power_of_two(limit: int) -> int:

@@ -20,7 +20,8 @@ _WIDENED_ROWS = 256
 
 
 class Packed(NamedTuple):
-    strips: Tensor  # [experts or 1, panels * PANEL, depth]
+    strips: Tensor  # flat, expert after expert
+    addresses: Tensor  # int64: of each panel, and of the end
     # Float32, in the order of the strips.
     scales: Tensor | None
     bias: Tensor | None
@@ -34,18 +35,31 @@ class HugePages:
     """Hands out zeroed tensors, one after another. They take no memory until touched."""
 
     def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._mapping: mmap.mmap | None = None
+        self._chunk, self._used = torch.empty(0, dtype=torch.uint8), 0
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size > len(self._free):
-            mapping = mmap.mmap(-1, max(size, _CHUNK) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and not every build.
-                mapping.madvise(mmap.MADV_HUGEPAGE)
-            chunk = torch.frombuffer(mapping, dtype=torch.uint8)
-            self._free = chunk[-chunk.data_ptr() % _HUGE_PAGE :]
-        tensor, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        if self._used + size > len(self._chunk):
+            self._map(max(size, _CHUNK) + _HUGE_PAGE)
+        tensor = self._chunk[self._used : self._used + size]
+        self._used += size + -size % _CACHE_LINE
         return tensor.view(dtype).view(shape)
+
+    def shorten(self, latest: Tensor, size: int) -> Tensor:
+        """Take back all but `size` bytes, a multiple of a cache line, of the flat tensor that was handed out last."""
+        latest.view(torch.uint8)[size:] = 0
+        self._used -= latest.nbytes - size
+        return latest[: size // latest.itemsize]
+
+    def _map(self, size: int) -> None:
+        if self._mapping and (unused := self._used + -self._used % mmap.PAGESIZE) < len(self._mapping):
+            self._mapping.madvise(mmap.MADV_DONTNEED, unused)  # What was taken back has been touched.
+        self._mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and not every build.
+            self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._chunk = torch.frombuffer(self._mapping, dtype=torch.uint8)
+        self._used = -self._chunk.data_ptr() % _HUGE_PAGE
 
 
 def pack(
@@ -75,7 +89,9 @@ def pack(
             _fill(target, source, gated)
         return ordered
 
-    return Packed(strips, in_strip_order(factors if int8 else None), in_strip_order(bias), depth, width, panels, gated)
+    addresses = strips.data_ptr() + torch.arange(len(stack) * panels + 1) * strips[0, :PANEL].nbytes
+    by_column = in_strip_order(factors if int8 else None), in_strip_order(bias)
+    return Packed(strips.flatten(), addresses, *by_column, depth, width, panels, gated)
 
 
 def _widen(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:

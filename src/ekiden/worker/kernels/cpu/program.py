@@ -6,7 +6,8 @@ Every field takes eight bytes. A pointer is an address in Python and a typed poi
 Weights, keys and values are all stored as *strips*, so that one tile function multiplies by any of them. A strip is
 some output columns by the whole depth of the sum, as [depth / pair, columns, pair]. `pair` is 2 for bfloat16, whose
 dot instruction takes two terms at once, 4 for int8, and otherwise 1. An FP8 cache is laid out like the dtype's. No
-strip's layout depends on the CPU.
+strip's layout depends on the CPU. A strip of weights is called a *panel*. One of bfloat16 may be compressed, as
+`native/compression.py` says, so a matrix comes with a table of its panels' addresses and of the last one's end.
 
 The rows that multiply a strip are of the type that the CPU multiplies, `Factors`. Where it has no dot instruction that
 is twice as wide as the strip's, so that a number is widened once and not for every strip.
@@ -25,6 +26,7 @@ PANEL = 2 * LANES
 ENTRY_BYTES = 320
 GROUP, RUN, GAP = 128, 64, 4
 GROUP_STRIDE = GAP + GROUP
+QUAD = 4  # the terms that are compressed together
 SEGMENT = 128  # the most tokens that attention takes at once: a multiple of every page size
 STRETCH = 4 * SEGMENT  # the tokens of a history that one thread must take alone
 SILU, GELU_TANH = 1, 2
@@ -35,6 +37,7 @@ Factors = Annotated[Any, "factors"]
 Floats = Annotated[Any, "float32"]
 Ints = Annotated[Any, "int32"]
 Longs = Annotated[Any, "int64"]
+Words = Annotated[Any, "uint32"]
 
 
 class Header(NamedTuple):
@@ -45,17 +48,27 @@ class Header(NamedTuple):
     block_rows: int
     parts: int
     # What the program will need next, to be prefetched.
-    next_strips: int
-    next_panel_bytes: int
-    next_panels: int
+    next_panels: Longs  # the next matmul's, or null
+    next_parts: int
     to_attention: int  # the distance in entries to the next attention, or 0
 
 
 HEADER_BYTES = 8 * len(Header._fields)
 
 
+class Compress(NamedTuple):
+    """In place."""
+
+    strips: Words
+    panels: Longs  # is filled, but for the first
+    count: int
+    depth: int
+    scratch: Words  # twice a panel
+
+
 class Embed(NamedTuple):
-    table: Values
+    panels: Longs
+    expanded: Values  # scratch for a panel, for each thread
     tokens: Ints
     last_tokens: Ints
     out: Values
@@ -92,7 +105,8 @@ class Matmul(NamedTuple):
     x_stride: int
     widened: Factors  # scratch for a block of `x`, for each thread
     widened_size: int
-    strips: Stored
+    panels: Longs
+    expanded: Stored  # scratch for a panel, for each thread
     scales: Floats  # of int8 weights, in the order of the strips
     bias: Floats  # likewise; may be null
     out: Values
@@ -224,7 +238,7 @@ class Score(NamedTuple):
 
 
 RowOp = Embed | AddNorm | Gather | Quantize | Choose | Combine | RopeWrite | Join | Mask | Sample | Score
-Op = RowOp | Matmul | Sort | Attention
+Op = RowOp | Compress | Matmul | Sort | Attention
 
 # Floats in a line's attention state besides its `head_dim` sums: a spare vector, the denominators and the shift.
 STATE_EXTRA = 3 * LANES
@@ -255,9 +269,8 @@ class Entry(NamedTuple):
     rows: int
     block_rows: int
     parts: int
-    panel_bytes: int = 0  # of a matmul whose weights are known beforehand
 
-    def encode(self, upcoming: tuple[int, ...] = (0, 0, 0, 0)) -> bytes:
+    def encode(self, upcoming: tuple[int, ...] = (0, 0, 0)) -> bytes:
         op = self.op
         fields = (*op[0], *op[1:]) if isinstance(op[0], Heads) else op
         return _LAYOUTS[type(op)].pack(self.kernel, self.rows, self.block_rows, self.parts, *upcoming, *fields)
@@ -265,12 +278,12 @@ class Entry(NamedTuple):
 
 def encode_all(entries: list[Entry]) -> list[bytes]:
     """Each names the matmul and the attention after it."""
-    encoded, next_matrix, next_attention = [], (0, 0, 0), None
+    encoded, next_matrix, next_attention = [], (0, 0), None
     for index, entry in reversed(list(enumerate(entries))):
         to_attention = 0 if next_attention is None else next_attention - index
         encoded.append(entry.encode((*next_matrix, to_attention)))
-        if isinstance(entry.op, Matmul) and entry.panel_bytes:
-            next_matrix = entry.op.strips, entry.panel_bytes, entry.parts
+        if isinstance(entry.op, Matmul) and not entry.op.blocks:  # Which experts will be read is not known.
+            next_matrix = entry.op.panels, entry.parts
         elif isinstance(entry.op, Attention):
             next_attention = index
     return encoded[::-1]

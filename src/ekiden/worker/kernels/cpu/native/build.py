@@ -8,6 +8,7 @@ from numba import types
 from ekiden.worker.kernels.cpu import program
 from ekiden.worker.kernels.cpu.native.atomics import WORD
 from ekiden.worker.kernels.cpu.native.attention import attention, join
+from ekiden.worker.kernels.cpu.native.compression import compress
 from ekiden.worker.kernels.cpu.native.dtypes import DTYPES
 from ekiden.worker.kernels.cpu.native.experts import choose, combine, sort
 from ekiden.worker.kernels.cpu.native.matmul import matmul
@@ -18,7 +19,7 @@ from ekiden.worker.kernels.cpu.native.target import CPU_NAME, FEATURES, TRIPLE, 
 from ekiden.worker.kernels.cpu.native.task import TASK, Task
 from ekiden.worker.kernels.cpu.native.teamwork import work
 
-_BY_TASK = {"Matmul": matmul, "Attention": attention, "Sort": sort}
+_BY_TASK = {"Matmul": matmul, "Attention": attention, "Sort": sort, "Compress": compress}
 _BY_ROW = {
     "Embed": embed,
     "AddNorm": add_norm,

@@ -1,10 +1,9 @@
-"""`matmul`. A task is one block of rows times one strip of the weights, here called a panel."""
+"""`matmul`. A task is one block of rows times one panel of the weights."""
 
 import math
 from typing import NamedTuple
 
-import numpy as np
-
+from ekiden.worker.kernels.cpu.native.compression import Quads, is_compressed, plain_panel
 from ekiden.worker.kernels.cpu.native.exponential import LOG2_E, exp2
 from ekiden.worker.kernels.cpu.native.lookahead import next_history
 from ekiden.worker.kernels.cpu.native.pointers import (
@@ -17,7 +16,8 @@ from ekiden.worker.kernels.cpu.native.pointers import (
     load_first,
     on_stack,
     pair,
-    pointer_to,
+    pointer_like,
+    prefetch,
     prefetch_to_write,
     retyped,
     store,
@@ -25,13 +25,13 @@ from ekiden.worker.kernels.cpu.native.pointers import (
 )
 from ekiden.worker.kernels.cpu.native.target import ACCUMULATORS, TILE_ROWS, inlined, kernel
 from ekiden.worker.kernels.cpu.native.task import Task
-from ekiden.worker.kernels.cpu.native.tile import Columns, Prefetch, multiply, streaming
+from ekiden.worker.kernels.cpu.native.tile import QUAD_ROWS, Columns, Prefetch, multiply
 from ekiden.worker.kernels.cpu.native.vectors import Vector, fma, maximum
-from ekiden.worker.kernels.cpu.program import GAP, GROUP, GROUP_STRIDE, LANES, PANEL, SILU, Matmul
+from ekiden.worker.kernels.cpu.program import GAP, GROUP, GROUP_STRIDE, LANES, PANEL, QUAD, SILU, Matmul
 
 _TILE_SIZE = TILE_ROWS * PANEL
-# How many terms ahead of the reading a lone tile prefetches: enough to cover memory's latency, within the L1 cache.
-_LEAD = 64
+# How many bytes ahead of the reading a lone tile prefetches: enough to cover memory's latency, within the L1 cache.
+_LEAD, _CACHE_LINE = 6144, 64
 # About how many elements memory delivers while a full tile takes one term.
 _PACE = 14
 # GELU is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
@@ -49,26 +49,27 @@ class _Block(NamedTuple):
 def matmul(op: Matmul, task: Task) -> None:
     sums, block, following = on_stack(op.bias, _TILE_SIZE), _block(op, task, task.block), _next_panel(op, task)
     number, column = block.first_panel + task.part, task.part * (LANES if op.activation else PANEL)
-    panel = op.strips + number * PANEL * op.depth
-    inputs, stride = _inputs(op, task, block)
-    # Where a lone tile turns to prefetching the next panel. A sum of int8 can pause only between groups.
-    cut = (op.depth - GROUP) & -GROUP if is_quantized(op.strips) else op.depth - _LEAD
-    tiles = (block.end_row - block.first_row + TILE_ROWS - 1) // TILE_ROWS
-    # Several tiles fetch a share of the next panel each, so that memory and arithmetic are busy together.
-    share, fetched = (PANEL + tiles - 1) // tiles, 0
+    (inputs, stride), bounds = _inputs(op, task, block), op.panels + number
+    prefetch(bounds + _CACHE_LINE // 8)
+    panel, height = pointer_like(bounds[0], op.expanded), block.end_row - block.first_row
+    streams = height <= QUAD_ROWS if is_compressed(bounds, op.depth, panel) else 2 * height <= ACCUMULATORS
+    if not streams:
+        panel = plain_panel(bounds, op.depth, op.expanded + task.member * PANEL * op.depth)
+    # In bytes a term. Tiles fetch a share of the next panel each, so that memory and arithmetic are busy together.
+    pace, tiles = (bounds[1] - bounds[0] + op.depth - 1) // op.depth, (height + TILE_ROWS - 1) // TILE_ROWS
+    share, fetched = (pace + tiles - 1) // tiles, 0
     for row in range(block.first_row, block.end_row, TILE_ROWS):
         rows, x = min(TILE_ROWS, block.end_row - row), inputs + (row - block.first_row) * stride
         if not address_of(op.unrounded_out):
             for index in range(rows):
                 prefetch_to_write(op.out + ((row + index) * op.out_stride + column))
-        if 2 * (block.end_row - block.first_row) <= ACCUMULATORS and cut > 0:
-            _part(rows, x, stride, panel, np.int64(0), cut, streaming(panel + (op.depth - cut) * PANEL, PANEL), sums)
-            _part(rows, x, stride, panel, cut, op.depth, streaming(following, PANEL), sums)
+        if streams:
+            _stream(op, rows, x, stride, bounds, following, pace, sums)
         else:
-            share = min(share, PANEL - fetched)
+            share = min(share, pace - fetched)
             next_x = x + rows * stride if row + rows < block.end_row else inputs
             ahead = _spread(op, task, next_x, following + fetched * op.depth, share)
-            _part(rows, x, stride, panel, np.int64(0), op.depth, ahead, sums)
+            multiply(rows, x, stride, _columns(panel, op.depth), ahead, sums, PANEL, False)
             fetched += share
         if address_of(op.unrounded_out):
             _finish(op, number, x, sums, rows, op.unrounded_out + (row * op.out_stride + column), op.width - column)
@@ -87,7 +88,7 @@ def _block(op: Matmul, task: Task, index: int) -> _Block:
 @inlined
 def _inputs(op: Matmul, task: Task, block: _Block) -> tuple[Pointer, int]:
     """The block's rows as `Factors`, and their stride."""
-    if is_quantized(op.strips) or element_bytes(op.x) == element_bytes(op.widened):
+    if is_quantized(op.expanded) or element_bytes(op.x) == element_bytes(op.widened):
         return retyped(op.x, op.widened) + block.first_row * op.x_stride, op.x_stride
     # With one vector more, rows of a power of two do not all fall in one set of the cache.
     widened, stride = op.widened + task.member * op.widened_size, (op.depth + 2 * LANES - 1) & -LANES
@@ -99,40 +100,56 @@ def _inputs(op: Matmul, task: Task, block: _Block) -> tuple[Pointer, int]:
 
 
 @inlined
-def _part(
-    rows: int, x: Pointer, stride: int, panel: Pointer, start: int, end: int, ahead: Prefetch, sums: Pointer
+def _columns(start: Pointer, depth: int) -> Columns:
+    return Columns(start, start + LANES * pair(start), PANEL, depth)
+
+
+@inlined
+def _stream(
+    op: Matmul, rows: int, x: Pointer, stride: int, bounds: Pointer, following: int, pace: int, sums: Pointer
 ) -> None:
-    """Take the terms from `start` to `end`."""
-    left, skipped = panel + start * PANEL, start // GROUP * GROUP_STRIDE if is_quantized(panel) else start
-    factors = Columns(left, left + LANES * pair(panel), PANEL, end - start)
-    multiply(rows, x + skipped, stride, factors, ahead, sums, PANEL, start > 0)
+    """A lone tile, which takes its panel straight from memory."""
+    panel, vectors_read = pointer_like(bounds[0], op.expanded), on_stack(bounds, 1)
+    start = vectors_read[0] = 0
+    # Where it turns to prefetching the next panel, if that lies elsewhere. Int8 can pause only between groups.
+    cut = max(op.depth - _LEAD // pace, 0) & -(GROUP if is_quantized(panel) else QUAD)
+    while start < op.depth:
+        end = cut if start < cut and following != bounds[1] else op.depth
+        source = bounds[0] + _LEAD if start < cut else following
+        ahead = Prefetch(source, pace, source + pace * pair(panel) // 2, pace)
+        terms = x + (start // GROUP * GROUP_STRIDE if is_quantized(panel) else start)
+        if is_compressed(bounds, op.depth, panel):
+            multiply(rows, terms, stride, Quads(panel, vectors_read, end - start), ahead, sums, PANEL, start > 0)
+        else:
+            multiply(rows, terms, stride, _columns(panel + start * PANEL, end - start), ahead, sums, PANEL, start > 0)
+        start = end
 
 
 @inlined
-def _spread(op: Matmul, task: Task, next_x: Pointer, weights: Pointer, share: int) -> Prefetch:
+def _spread(op: Matmul, task: Task, next_x: Pointer, weights: int, share: int) -> Prefetch:
     """A share of the next weights, and with what bandwidth is left the coming attention's pages or the next rows."""
-    size = element_bytes(weights)
-    if share < _PACE:
-        history, length = next_history(task.upcoming, (_PACE - share) * op.depth * size)
+    spare = _PACE * element_bytes(op.expanded) - share
+    if spare > 0:
+        history, length = next_history(task.upcoming, spare * op.depth)
         if length:
-            return Prefetch(address_of(weights), share * size, history, (length + op.depth - 1) // op.depth)
-    return Prefetch(address_of(weights), share * size, address_of(next_x), TILE_ROWS * element_bytes(next_x))
+            return Prefetch(weights, share, history, (length + op.depth - 1) // op.depth)
+    return Prefetch(weights, share, address_of(next_x), TILE_ROWS * element_bytes(next_x))
 
 
 @inlined
-def _next_panel(op: Matmul, task: Task) -> Pointer:
-    """The panel that this thread is likeliest to need next."""
+def _next_panel(op: Matmul, task: Task) -> int:
+    """The address of the panel that this thread is likeliest to need next."""
     if task.last:
-        return retyped(pointer_to(task.upcoming.panel, np.uint8), op.strips)
+        return task.upcoming.panel
     block, part = (task.block, task.part + 1) if task.part + 1 < task.parts else (task.block + 1, 0)
-    return op.strips + (_block(op, task, block).first_panel + part) * PANEL * op.depth
+    return int(op.panels[_block(op, task, block).first_panel + part])
 
 
 @inlined
 def _finish(op: Matmul, panel: int, x: Pointer, sums: Pointer, rows: int, out: Pointer, columns: int) -> None:
     for row in range(rows):
         left, right = load(sums + row * PANEL), load(sums + (row * PANEL + LANES))
-        if is_quantized(op.strips):
+        if is_quantized(op.expanded):
             correction = as_floats(x + ((row + 1) * op.x_stride - GAP))[0]
             left, right = left + correction, right + correction
             left, right = left * load(op.scales + panel * PANEL), right * load(op.scales + (panel * PANEL + LANES))

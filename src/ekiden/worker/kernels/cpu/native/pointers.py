@@ -57,6 +57,11 @@ def retyped(_: Any, pointer: Any, like: Any) -> Lowering:
 
 
 @inlined
+def pointer_like(address: int, like: Pointer) -> Pointer:
+    return retyped(pointer_to(address, np.uint8), like)
+
+
+@inlined
 def as_floats(pointer: Pointer) -> Pointer:
     return pointer_to(address_of(pointer), np.float32)
 

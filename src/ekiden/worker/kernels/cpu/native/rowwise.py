@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ekiden.worker.kernels.cpu.native.compression import plain_panel
 from ekiden.worker.kernels.cpu.native.dtypes import ROUNDER
 from ekiden.worker.kernels.cpu.native.pages import in_page, qkv_head
 from ekiden.worker.kernels.cpu.native.pointers import (
@@ -40,11 +41,12 @@ from ekiden.worker.kernels.ops import LEAST_PEAK
 
 
 @kernel
-def embed(op: Embed, row: int, _: Task) -> None:
+def embed(op: Embed, row: int, task: Task) -> None:
     token = op.tokens[row] if op.tokens[row] >= 0 else op.last_tokens[-1 - op.tokens[row]]
-    out = op.out + row * op.width
+    out, (number, column) = op.out + row * op.width, divmod(token, PANEL)
+    panel = plain_panel(op.panels + number, op.width, op.expanded + task.member * PANEL * op.width)
     for index in range(op.width):
-        out[index] = op.table[strip_index(token, index, op.width, PANEL, pair(op.table))]
+        out[index] = panel[strip_index(column, index, op.width, PANEL, pair(panel))]
     for index in range(0, op.width, LANES):
         store_first(out + index, load_first(out + index, op.width - index) * op.scale, op.width - index)
 

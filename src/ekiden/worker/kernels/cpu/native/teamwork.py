@@ -161,7 +161,7 @@ def _run(team: Pointer, member: int, entry: int, index: int, previous: int, last
 def _upcoming(team: Pointer, member: int, entry: int, header: Header) -> Upcoming:
     first_span, end_span = _share(team, member, team[SPANS])
     return Upcoming(
-        header.next_strips + _share(team, member, header.next_panels)[0] * header.next_panel_bytes,
+        header.next_panels[_share(team, member, header.next_parts)[0]] if header.next_parts else 0,
         entry + header.to_attention * ENTRY_BYTES if header.to_attention else 0,
         first_span,
         end_span,

@@ -14,17 +14,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ekiden.worker.kernels.cpu.native.dtypes import BFLOAT, bfloat16, emit_widen
+from ekiden.worker.kernels.cpu.native.compression import Quads, emit_quads
+from ekiden.worker.kernels.cpu.native.dtypes import BFLOAT, bfloat16, emit_widen, factor_type
 from ekiden.worker.kernels.cpu.native.pointers import Pointer, address_of, element_bytes, emit_prefetch, pair, pair_of
 from ekiden.worker.kernels.cpu.native.target import (
     ACCUMULATORS,
     AVX512,
-    BF16_DOT,
     I8,
     I16,
     I32,
     I64,
-    INT8_DOT,
     TILE_ROWS,
     Lowering,
     call,
@@ -36,6 +35,8 @@ from ekiden.worker.kernels.cpu.program import GAP, GROUP, LANES, RUN
 
 # A vector of sums: its row, and which half of the columns.
 _Place = tuple[int, int]
+# The most rows that multiply a compressed panel as it is. More would leave no registers to expand it in.
+QUAD_ROWS = 3
 _SHORTS = ir.VectorType(I16, 2 * LANES)
 
 
@@ -67,7 +68,7 @@ def streaming(start: Pointer, columns: int) -> Prefetch:
 class _Operands(NamedTuple):
     x: Pointer
     x_stride: Any
-    by: Columns
+    by: Columns | Quads
     ahead: Prefetch
     sums: Pointer
     sums_stride: Any
@@ -83,7 +84,14 @@ def strip_index(column: int, term: int, depth: int, strip_columns: int, pair: in
 
 @kernel
 def multiply(
-    rows: int, x: Pointer, x_stride: int, by: Columns, ahead: Prefetch, sums: Pointer, sums_stride: int, resume: bool
+    rows: int,
+    x: Pointer,
+    x_stride: int,
+    by: Columns | Quads,
+    ahead: Prefetch,
+    sums: Pointer,
+    sums_stride: int,
+    resume: bool,
 ) -> None:
     """`sums[:rows, :PANEL] = x[:rows] @ by`, or `+=` to resume."""
     _tile(rows, _Operands(x, x_stride, by, ahead, sums, sums_stride, resume))
@@ -91,16 +99,17 @@ def multiply(
 
 @intrinsic
 def _tile(_: Any, rows: Any, operands: Any) -> Lowering:
-    dtype = operands[2][0].dtype
+    dtype, kind = operands[2][0].dtype, operands[2].instance_class
+    heights = TILE_ROWS if kind is Columns else QUAD_ROWS if dtype == bfloat16 else 0
     emit_tile = _emit_int8_tile if dtype == types.int8 else _emit_float_tile
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
         x, x_stride, by, ahead, *outputs = cgutils.unpack_tuple(builder, values[1])
-        by, ahead = Columns(*cgutils.unpack_tuple(builder, by)), Prefetch(*cgutils.unpack_tuple(builder, ahead))
+        by, ahead = kind(*cgutils.unpack_tuple(builder, by)), Prefetch(*cgutils.unpack_tuple(builder, ahead))
         unpacked = _Operands(x, x_stride, by, ahead, *outputs)
         done = builder.append_basic_block("tile.done")
         switch = builder.switch(values[0], done)
-        for height in range(1, TILE_ROWS + 1):
+        for height in range(1, heights + 1):
             switch.add_case(I64(height), block := builder.append_basic_block(f"tile.{height}"))
             builder.position_at_end(block)
             if 2 * height <= ACCUMULATORS:
@@ -158,22 +167,33 @@ def _emit_scale(builder: Any, operands: _Operands, row: int, start: Any) -> Any:
 
 
 def _emit_terms(builder: Any, dtype: Any, operands: _Operands, sums: dict[_Place, Any], start: Any, end: Any) -> None:
-    by, ahead = operands.by, operands.ahead
-    rows = {row: _at(builder, operands.x, I64(row), operands.x_stride) for row, _ in sums}
-    # Without a dot instruction, a step's terms go in two halves. That of bfloat16 takes the second first.
-    halves = (1, 0) if pair_of(dtype) > 1 and not {bfloat16: BF16_DOT, types.int8: INT8_DOT}[dtype] else (None,)
-    with cgutils.for_range_slice(builder, start, end, I64(pair_of(dtype))) as (term, _):
-        for address, pace in (ahead[:2], ahead[2:]):
-            emit_prefetch(builder, _at(builder, builder.inttoptr(address, I8.as_pointer()), term, pace))
-        for half in halves:
-            columns = {}
-            for (row, side), register in sums.items():
-                if side not in columns:
-                    columns[side] = _emit_columns(builder, dtype, _at(builder, by[side], term, by.strip_columns), half)
-                factor = _emit_factor(builder, builder.gep(rows[row], [term]), half)
-                builder.store(_emit_dot(builder, builder.load(register), columns[side], factor), register)
-        latch = builder.block
+    by = operands.by
+    if isinstance(by, Quads):
+        with emit_quads(builder, by) as (term, vectors):
+            for skipped in (0, 2):
+                _emit_step(builder, dtype, operands, sums, builder.add(term, I64(skipped)), vectors[skipped:])
+            latch = builder.block
+    else:
+        with cgutils.for_range_slice(builder, start, end, I64(pair_of(dtype))) as (term, _):
+            places = [_at(builder, side, term, by.strip_columns) for side in (by.left, by.right)]
+            _emit_step(builder, dtype, operands, sums, term, places)
+            latch = builder.block
     _forbid_unrolling(builder.module, latch.terminator)
+
+
+def _emit_step(builder: Any, dtype: Any, operands: _Operands, sums: dict[_Place, Any], term: Any, sides: Any) -> None:
+    """Take the terms that lie together. `sides` are two vectors of columns, or pointers to them."""
+    for address, pace in (operands.ahead[:2], operands.ahead[2:]):
+        emit_prefetch(builder, _at(builder, builder.inttoptr(address, I8.as_pointer()), term, pace))
+    # Without a dot instruction they go in two halves. That of bfloat16 takes the second first.
+    for half in (None,) if factor_type(dtype, dtype) == dtype or pair_of(dtype) == 1 else (1, 0):
+        columns = {}
+        for (row, side), register in sums.items():
+            if side not in columns:
+                columns[side] = _emit_columns(builder, dtype, sides[side], half)
+            x = builder.gep(_at(builder, operands.x, I64(row), operands.x_stride), [term])
+            total = _emit_dot(builder, builder.load(register), columns[side], _emit_factor(builder, x, half))
+            builder.store(total, register)
 
 
 def _half_of(builder: Any, ahead: Prefetch, half: int, depth: Any) -> Prefetch:
@@ -201,11 +221,11 @@ def _forbid_unrolling(module: Any, back_edge: Any) -> None:
     back_edge.set_metadata("llvm.loop", loop)
 
 
-def _emit_columns(builder: Any, dtype: Any, pointer: Any, half: int | None) -> Any:
+def _emit_columns(builder: Any, dtype: Any, source: Any, half: int | None) -> Any:
     """One step's terms of a vector of columns, or that half of them, in the type that is multiplied."""
     if pair_of(dtype) == 1:
-        return emit_widen(builder, dtype, _emit_load(builder, pointer, ir.VectorType(pointer.type.pointee, LANES)))
-    words = _emit_load(builder, pointer, WORDS)
+        return emit_widen(builder, dtype, _emit_load(builder, source, ir.VectorType(source.type.pointee, LANES)))
+    words = source if source.type == WORDS else _emit_load(builder, source, WORDS)
     if half is None:
         return words
     if dtype == bfloat16:
