@@ -67,6 +67,19 @@ def test_a_history_of_several_stretches_matches_the_reference():
         torch.testing.assert_close(model.run(prompts, 100), reference.run(prompts, 100), atol=5e-5, rtol=0)
 
 
+@pytest.mark.parametrize("changes", [{}, FEATURES["int8 experts"]], ids=["plain", "int8 experts"])
+def test_dropping_the_rows_that_get_no_logits_changes_no_bit(changes):
+    batch = make_batch([(slot, 0, prompt) for slot, prompt in enumerate(PROMPTS)])
+    wanted = np.array([0, 2, 3, *batch.starts[1:] - 1], np.int32)
+    with Model("cpu", torch.bfloat16, **changes) as model:
+        ops, hidden = model.ops, model.decoder.hidden
+        ops.replay(batch)
+        expected, kept = ops.logits(hidden, wanted[1:]).clone(), hidden[wanted]
+        ops.replay(batch._replace(wanted=wanted))
+        assert torch.equal(ops.logits(hidden, wanted[1:]), expected)
+        assert torch.equal(hidden[: len(wanted)], kept)
+
+
 def test_an_expert_with_more_rows_than_a_block_holds():
     changes = {"experts": Experts(count=3, active=2, size=1600, normalize=True, layers=(0,))}
     with Model("cpu", torch.float32, **changes) as model, Model("reference", torch.float32, **changes) as reference:

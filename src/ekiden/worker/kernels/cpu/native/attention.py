@@ -233,7 +233,7 @@ def _score(layer: Heads, tile: _Tile, queries: Pointer, scores: Pointer) -> None
         if tile.prefetches:
             ahead = streaming(in_reading_order(layer, tile.segment, tile.following, key + _LEAD), PANEL)
         factors = Columns(left, right, layer.key_columns, layer.head_dim)
-        multiply(tile.height, queries, layer.head_dim, factors, ahead, scores + key, SEGMENT, False)
+        multiply(tile.height, queries, layer.head_dim, factors, ahead, scores + key, SEGMENT, np.bool_(False))
 
 
 @inlined
@@ -292,7 +292,7 @@ def _mix(layer: Heads, tile: _Tile, weights: Pointer, states: Pointer) -> None:
                 read = padded_size(tile.segment) + key + dim * depth // layer.head_dim
                 ahead = streaming(in_reading_order(layer, tile.segment, tile.following, read + _LEAD), PANEL)
             factors = Columns(left, right, layer.head_dim, depth)
-            multiply(tile.height, weights + key, SEGMENT, factors, ahead, states + dim, state_size, True)
+            multiply(tile.height, weights + key, SEGMENT, factors, ahead, states + dim, state_size, np.bool_(True))
 
 
 @inlined

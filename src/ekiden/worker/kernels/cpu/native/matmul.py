@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ekiden.worker.kernels.cpu.native.compression import Quads, is_compressed, plain_panel
+from ekiden.worker.kernels.cpu.native.compression import Quads, expand, is_compressed
 from ekiden.worker.kernels.cpu.native.exponential import LOG2_E, exp2
 from ekiden.worker.kernels.cpu.native.lookahead import next_history
 from ekiden.worker.kernels.cpu.native.pointers import (
@@ -29,7 +29,9 @@ from ekiden.worker.kernels.cpu.native.tile import QUAD_ROWS, Columns, Prefetch, 
 from ekiden.worker.kernels.cpu.native.vectors import Vector, fma, maximum
 from ekiden.worker.kernels.cpu.program import GAP, GROUP, GROUP_STRIDE, LANES, PANEL, QUAD, SILU, Matmul
 
-_TILE_SIZE = TILE_ROWS * PANEL
+# For up to that many rows, a compressed panel is expanded that many terms at a time, which stay in the L1 cache.
+_SLICED_ROWS, _SLICE = 64, 192
+_SUMS = _SLICED_ROWS * PANEL
 # How many bytes ahead of the reading a lone tile prefetches: enough to cover memory's latency, within the L1 cache.
 _LEAD, _CACHE_LINE = 6144, 64
 # About how many elements memory delivers while a full tile takes one term.
@@ -47,34 +49,35 @@ class _Block(NamedTuple):
 
 @kernel
 def matmul(op: Matmul, task: Task) -> None:
-    sums, block, following = on_stack(op.bias, _TILE_SIZE), _block(op, task, task.block), _next_panel(op, task)
-    number, column = block.first_panel + task.part, task.part * (LANES if op.activation else PANEL)
-    (inputs, stride), bounds = _inputs(op, task, block), op.panels + number
+    sums, block, following = on_stack(op.bias, _SUMS), _block(op, task, task.block), _next_panel(op, task)
+    (inputs, stride), bounds = _inputs(op, task, block), op.panels + (block.first_panel + task.part)
     prefetch(bounds + _CACHE_LINE // 8)
     panel, height = pointer_like(bounds[0], op.expanded), block.end_row - block.first_row
-    streams = height <= QUAD_ROWS if is_compressed(bounds, op.depth, panel) else 2 * height <= ACCUMULATORS
-    if not streams:
-        panel = plain_panel(bounds, op.depth, op.expanded + task.member * PANEL * op.depth)
-    # In bytes a term. Tiles fetch a share of the next panel each, so that memory and arithmetic are busy together.
-    pace, tiles = (bounds[1] - bounds[0] + op.depth - 1) // op.depth, (height + TILE_ROWS - 1) // TILE_ROWS
-    share, fetched = (pace + tiles - 1) // tiles, 0
-    for row in range(block.first_row, block.end_row, TILE_ROWS):
-        rows, x = min(TILE_ROWS, block.end_row - row), inputs + (row - block.first_row) * stride
-        if not address_of(op.unrounded_out):
-            for index in range(rows):
-                prefetch_to_write(op.out + ((row + index) * op.out_stride + column))
-        if streams:
-            _stream(op, rows, x, stride, bounds, following, pace, sums)
-        else:
-            share = min(share, pace - fetched)
-            next_x = x + rows * stride if row + rows < block.end_row else inputs
-            ahead = _spread(op, task, next_x, following + fetched * op.depth, share)
-            multiply(rows, x, stride, _columns(panel, op.depth), ahead, sums, PANEL, False)
-            fetched += share
-        if address_of(op.unrounded_out):
-            _finish(op, number, x, sums, rows, op.unrounded_out + (row * op.out_stride + column), op.width - column)
-        else:
-            _finish(op, number, x, sums, rows, op.out + (row * op.out_stride + column), op.width - column)
+    compressed, vectors_read = is_compressed(bounds, op.depth, panel), on_stack(bounds, 1)
+    pace = (bounds[1] - bounds[0] + op.depth - 1) // op.depth  # in bytes a term
+    if height <= QUAD_ROWS if compressed else 2 * height <= ACCUMULATORS:
+        _claim(op, task, block.first_row, height)
+        _stream(op, height, inputs, stride, bounds, following, pace, sums)
+        _finish(op, task, block, block.first_row, height, inputs, sums)
+        return
+    vectors_read[0], sliced = 0, compressed and height <= _SLICED_ROWS
+    for start in range(0, op.depth, _SLICE if sliced else op.depth):
+        depth = min(_SLICE, op.depth - start) if sliced else op.depth
+        weights = op.expanded + task.member * PANEL * op.depth if compressed else panel
+        if compressed:
+            expand(Quads(panel, vectors_read, depth), weights)
+        for index in range(0, height, TILE_ROWS):
+            row, rows, x = block.first_row + index, min(TILE_ROWS, height - index), inputs + index * stride
+            # Tiles fetch a share of the next panel each, so that memory and arithmetic are busy together.
+            share = pace * (index + rows) // height - pace * index // height
+            next_x = x + (start + rows * stride) if index + rows < height else inputs
+            ahead, following = _spread(op, task, next_x, following, share, depth), following + share * depth
+            tile, ends = sums + (index * PANEL if sliced else 0), start + depth == op.depth
+            if ends:
+                _claim(op, task, row, rows)
+            multiply(rows, x + start, stride, _columns(weights, depth), ahead, tile, PANEL, start > 0)
+            if ends:
+                _finish(op, task, block, row, rows, x, tile)
 
 
 @inlined
@@ -119,20 +122,21 @@ def _stream(
         ahead = Prefetch(source, pace, source + pace * pair(panel) // 2, pace)
         terms = x + (start // GROUP * GROUP_STRIDE if is_quantized(panel) else start)
         if is_compressed(bounds, op.depth, panel):
-            multiply(rows, terms, stride, Quads(panel, vectors_read, end - start), ahead, sums, PANEL, start > 0)
+            quads = Quads(panel, vectors_read, end - start)
+            multiply(rows, terms, stride, quads, ahead, sums, PANEL, start > 0)
         else:
             multiply(rows, terms, stride, _columns(panel + start * PANEL, end - start), ahead, sums, PANEL, start > 0)
         start = end
 
 
 @inlined
-def _spread(op: Matmul, task: Task, next_x: Pointer, weights: int, share: int) -> Prefetch:
+def _spread(op: Matmul, task: Task, next_x: Pointer, weights: int, share: int, depth: int) -> Prefetch:
     """A share of the next weights, and with what bandwidth is left the coming attention's pages or the next rows."""
     spare = _PACE * element_bytes(op.expanded) - share
     if spare > 0:
-        history, length = next_history(task.upcoming, spare * op.depth)
+        history, length = next_history(task.upcoming, spare * depth)
         if length:
-            return Prefetch(weights, share, history, (length + op.depth - 1) // op.depth)
+            return Prefetch(weights, share, history, (length + depth - 1) // depth)
     return Prefetch(weights, share, address_of(next_x), TILE_ROWS * element_bytes(next_x))
 
 
@@ -146,7 +150,28 @@ def _next_panel(op: Matmul, task: Task) -> int:
 
 
 @inlined
-def _finish(op: Matmul, panel: int, x: Pointer, sums: Pointer, rows: int, out: Pointer, columns: int) -> None:
+def _first_column(op: Matmul, task: Task) -> int:
+    return task.part * (LANES if op.activation else PANEL)
+
+
+@inlined
+def _claim(op: Matmul, task: Task, first_row: int, rows: int) -> None:
+    """Fetch the lines that the results will go to."""
+    for row in range(first_row, first_row + (0 if address_of(op.unrounded_out) else rows)):
+        prefetch_to_write(op.out + (row * op.out_stride + _first_column(op, task)))
+
+
+@kernel
+def _finish(op: Matmul, task: Task, block: _Block, first_row: int, rows: int, x: Pointer, sums: Pointer) -> None:
+    panel, column = block.first_panel + task.part, _first_column(op, task)
+    if address_of(op.unrounded_out):
+        _write(op, panel, x, sums, rows, op.unrounded_out + (first_row * op.out_stride + column), op.width - column)
+    else:
+        _write(op, panel, x, sums, rows, op.out + (first_row * op.out_stride + column), op.width - column)
+
+
+@inlined
+def _write(op: Matmul, panel: int, x: Pointer, sums: Pointer, rows: int, out: Pointer, columns: int) -> None:
     for row in range(rows):
         left, right = load(sums + row * PANEL), load(sums + (row * PANEL + LANES))
         if is_quantized(op.expanded):

@@ -104,6 +104,9 @@ def _tile(_: Any, rows: Any, operands: Any) -> Lowering:
     emit_tile = _emit_int8_tile if dtype == types.int8 else _emit_float_tile
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
+        if not AVX512:  # The sums need all of the registers, and lose some to a caller's values.
+            builder.function.attributes.discard("alwaysinline")
+            builder.function.attributes.add("noinline")
         x, x_stride, by, ahead, *outputs = cgutils.unpack_tuple(builder, values[1])
         by, ahead = kind(*cgutils.unpack_tuple(builder, by)), Prefetch(*cgutils.unpack_tuple(builder, ahead))
         unpacked = _Operands(x, x_stride, by, ahead, *outputs)
@@ -167,23 +170,33 @@ def _emit_scale(builder: Any, operands: _Operands, row: int, start: Any) -> Any:
 
 
 def _emit_terms(builder: Any, dtype: Any, operands: _Operands, sums: dict[_Place, Any], start: Any, end: Any) -> None:
-    by = operands.by
+    by, rows = operands.by, {row: _emit_row(builder, operands, row) for row, _ in sums}
     if isinstance(by, Quads):
         with emit_quads(builder, by) as (term, vectors):
             for skipped in (0, 2):
-                _emit_step(builder, dtype, operands, sums, builder.add(term, I64(skipped)), vectors[skipped:])
+                _emit_step(
+                    builder, dtype, operands.ahead, rows, sums, builder.add(term, I64(skipped)), vectors[skipped:]
+                )
             latch = builder.block
     else:
         with cgutils.for_range_slice(builder, start, end, I64(pair_of(dtype))) as (term, _):
             places = [_at(builder, side, term, by.strip_columns) for side in (by.left, by.right)]
-            _emit_step(builder, dtype, operands, sums, term, places)
+            _emit_step(builder, dtype, operands.ahead, rows, sums, term, places)
             latch = builder.block
     _forbid_unrolling(builder.module, latch.terminator)
 
 
-def _emit_step(builder: Any, dtype: Any, operands: _Operands, sums: dict[_Place, Any], term: Any, sides: Any) -> None:
+def _emit_row(builder: Any, operands: _Operands, row: int) -> Any:
+    start = _at(builder, operands.x, I64(row), operands.x_stride)
+    # Where each row can have a register, hide how they are related: LLVM would work them out anew at every step.
+    return start if AVX512 else builder.asm(ir.FunctionType(start.type, [start.type]), "", "=r,0", [start], False)
+
+
+def _emit_step(
+    builder: Any, dtype: Any, ahead: Prefetch, rows: dict[int, Any], sums: dict[_Place, Any], term: Any, sides: Any
+) -> None:
     """Take the terms that lie together. `sides` are two vectors of columns, or pointers to them."""
-    for address, pace in (operands.ahead[:2], operands.ahead[2:]):
+    for address, pace in (ahead[:2], ahead[2:]):
         emit_prefetch(builder, _at(builder, builder.inttoptr(address, I8.as_pointer()), term, pace))
     # Without a dot instruction they go in two halves. That of bfloat16 takes the second first.
     for half in (None,) if factor_type(dtype, dtype) == dtype or pair_of(dtype) == 1 else (1, 0):
@@ -191,7 +204,7 @@ def _emit_step(builder: Any, dtype: Any, operands: _Operands, sums: dict[_Place,
         for (row, side), register in sums.items():
             if side not in columns:
                 columns[side] = _emit_columns(builder, dtype, sides[side], half)
-            x = builder.gep(_at(builder, operands.x, I64(row), operands.x_stride), [term])
+            x = builder.gep(rows[row], [term])
             total = _emit_dot(builder, builder.load(register), columns[side], _emit_factor(builder, x, half))
             builder.store(total, register)
 
