@@ -53,7 +53,7 @@ def test_a_feature_keeps_its_bits(feature):
 def test_a_history_that_threads_share_keeps_its_bits(changes):
     prompts, shape = random_prompts(2 * STRETCH + 70, STRETCH + 1), {"slots": 2, "positions": 3 * STRETCH, **changes}
     results, was_cut = [], []
-    for threads, chunk in ((1, 3 * STRETCH), (3, 1), (16, 50)):
+    for threads, chunk in ((1, 3 * STRETCH), (3, 2 * STRETCH + 69), (16, 100)):
         with Model("cpu", torch.bfloat16, threads, **shape) as model:
             results.append(model.run(prompts, chunk))
             was_cut.append(model.ops._cutting[0] > 1)

@@ -61,7 +61,7 @@ class Compress(NamedTuple):
 
     strips: Words
     panels: Longs  # is filled, but for the first
-    count: int
+    panel_count: int
     depth: int
     scratch: Words  # twice a panel
 

@@ -8,7 +8,7 @@ spare bits. A quad that does not fit is kept whole, behind a vector that starts 
 A compressed panel is its vector of bases and then its quads. One that would not shrink stays as it is.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -44,7 +44,7 @@ class Quads(NamedTuple):
 @kernel
 def compress(op: Compress, _: Task) -> None:
     size, target = op.depth * PANEL // 2, op.strips
-    for panel in range(op.count):
+    for panel in range(op.panel_count):
         plain = op.strips + panel * size
         length = LANES * _encode(plain, size // LANES, op.scratch) if _PAYS else size
         source, length = (op.scratch, length) if length < size else (plain, size)
@@ -96,7 +96,7 @@ def _emit_bases(builder: Any, plain: Any, vectors: Any) -> Any:
 def _emit_parted(builder: Any, start: Any) -> list[Any]:
     """The low and the high bytes of two vectors."""
     vectors, places = _load(builder, start, 2), [*_PLACES[0], *_PLACES[1]]
-    return [_shuffle(builder, *vectors, [2 * places.index(place) + byte for place in range(_SIZE)]) for byte in (0, 1)]
+    return [_shuffle(builder, vectors, [2 * places.index(place) + byte for place in range(_SIZE)]) for byte in (0, 1)]
 
 
 @contextmanager
@@ -117,16 +117,17 @@ def emit_quads(builder: Any, quads: Quads) -> Iterator[tuple[Any, list[Any]]]:
             with whole:
                 take(_load(builder, start, 1 + QUAD)[1:], 1 + QUAD)
             with short:
-                take(_emit_joined(builder, *_load(builder, start, 3), bases), 3)
+                take(_emit_joined(builder, _load(builder, start, 3), bases), 3)
         yield term, [builder.bitcast(builder.load(register), WORDS) for register in quad]
     builder.store(builder.load(read), quads.vectors_read)
 
 
-def _emit_joined(builder: Any, low: Any, next_low: Any, both: Any, bases: Any) -> list[Any]:
+def _emit_joined(builder: Any, stored: list[Any], bases: Any) -> list[Any]:
+    low, next_low, both = stored
     high = builder.add(builder.and_(both, _all(_SIGN | _OFFSET)), bases)
     next_high = builder.add(_emit_turned(builder, both, _SIGN, _OFFSET), bases)
     orders = [[place + skip for place in places for skip in (0, _SIZE)] for places in _PLACES]
-    return [_shuffle(builder, *planes, order) for planes in ((low, high), (next_low, next_high)) for order in orders]
+    return [_shuffle(builder, planes, order) for planes in ((low, high), (next_low, next_high)) for order in orders]
 
 
 def _emit_turned(builder: Any, vector: Any, upper: int, lower: int) -> Any:
@@ -144,8 +145,8 @@ def _all(byte: int) -> Any:
     return _BYTES([byte] * _SIZE)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(I32, _SIZE)(order))
+def _shuffle(builder: Any, two: Sequence[Any], order: list[int]) -> Any:
+    return builder.shuffle_vector(*two, ir.VectorType(I32, _SIZE)(order))
 
 
 def _vector(builder: Any, start: Any, index: Any) -> Any:
