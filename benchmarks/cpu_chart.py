@@ -28,9 +28,9 @@ def draw(title: str, rows: dict[str, dict[str, Rate]]) -> str:
     engines = list(next(iter(rows.values())))
     pitch = len(engines) * BAR + GAP
     bottom = TOP + len(rows) * pitch - GAP // 2
-    keys = "".join(f'<tspan fill="{ENGINES[one][1]}">■ {ENGINES[one][0]}\u2003</tspan>' for one in engines)
+    keys = "".join(f'<tspan dx="{GAP}" fill="{ENGINES[one][1]}">■ {ENGINES[one][0]}</tspan>' for one in engines)
     parts = [
-        f'<text x="{LEFT}" y="{TOP - 24}">{keys}</text>',
+        f'<text x="{LEFT - GAP}" y="{TOP - 24}">{keys}</text>',
         label(WIDTH - MARGIN, TOP - 24, "Ekiden / best peer", f'{RIGHT_ALIGNED} fill="{GREY}"'),
         label(LEFT + FULL_BAR / 2, bottom + 38, "share of the hardware's limit", f'text-anchor="middle" fill="{GREY}"'),
     ]
