@@ -12,8 +12,9 @@ triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 
 from ekiden.worker.kernels.cuda.attention_steps import deal, open_span  # noqa: E402
-from ekiden.worker.kernels.cuda.pieces import Cutter, Width  # noqa: E402
+from ekiden.worker.kernels.cuda.pieces import Cutter, Width, needed_for  # noqa: E402
 from ekiden.worker.kernels.ops import Batch, Setup  # noqa: E402
+from ekiden.worker.runner.batch import make_batch  # noqa: E402
 
 POSITIONS = 20_000
 
@@ -45,19 +46,21 @@ def reads_by_row(work, batch, pages, block, window):
     return reads
 
 
-@pytest.mark.parametrize(("block", "window"), [(16, None), (128, None), (16, 700), (64, 4096)])
-def test_random_steps(block, window):
+@pytest.mark.parametrize(
+    ("block", "window", "narrow"), [(16, None, 4), (128, None, 4), (16, 700, 4), (64, 4096, 4), (32, 1024, 1)]
+)
+def test_random_steps(block, window, narrow):
     rng, shared = np.random.default_rng(block), 0
     for sequences in [1, 2, 3, 9, 40, 150] * 3:
         setup = Setup(None, None, None, 1, block, 8192, sequences, POSITIONS)
-        cutter = Cutter(setup, window, Width(4, 32, 4))
+        cutter = Cutter(setup, window, Width(narrow, 32, 4))
         batch, pages = random_step(rng, sequences, block)
         cutter.note_pages(*np.indices(pages[:sequences].shape).reshape(2, -1), pages[:sequences].ravel())
         work = cutter.cut(batch, Width(32, 16, 8))
         shared += cutter.shared_parts
         assert sum(array.size for array in work[:4]) <= cutter.most_words(len(batch.tokens))
         assert work.alone < 16 and work.alone <= len(work.wide)
-        assert work.wide[:, 1].max(initial=0) <= 32 and work.narrow[:, 1].max(initial=0) <= 4
+        assert work.wide[:, 1].max(initial=0) <= 32 and work.narrow[:, 1].max(initial=0) <= narrow
         reads = reads_by_row(work, batch, pages, block, window)
         joins = {row: range(*parts) for row, *parts in work.joins}
         used = [part for parts in joins.values() for part in parts]
@@ -73,6 +76,20 @@ def test_random_steps(block, window):
                 bound for bound in cutter.bounds if later.min(initial=ends[-1]) <= bound < ends[-1]
             ]
     assert shared > 0
+
+
+def test_a_wanted_row_keeps_a_piece_that_an_unwanted_row_leads():
+    """With 16 query heads to a KV head, each row of a short chunk is a piece, which another request may share."""
+    cutter = Cutter(Setup(None, None, None, 1, 32, 8192, 3, POSITIONS), None, Width(1, 66, 4))
+    pages = 1000 + np.arange(3 * 64).reshape(3, -1)
+    pages[:2, :32] = np.arange(32)
+    cutter.note_pages(*np.indices(pages.shape).reshape(2, -1), pages.ravel())
+    batch = make_batch([0, 1, 2], [1986, 1500, 2000], [3, 1, 2000], [0] * 2004)
+    work, wanted = cutter.cut(batch, Width(8, 33, 8)), batch.starts[1:] - 1
+    kept = work._replace(wide=needed_for(wanted, work.wide))
+    before, after = (reads_by_row(each, batch, pages, 32, None) for each in (work, kept))
+    assert cutter.shared_parts > 0 and len(kept.wide) < len(work.wide) / 10
+    assert [after[row] for row in wanted] == [before[row] for row in wanted]
 
 
 def test_a_long_shared_prefix_has_few_parts_and_evens_out_the_programs():

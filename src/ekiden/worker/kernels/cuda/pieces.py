@@ -183,9 +183,11 @@ class Cutter:
         return pieces, members, joins
 
 
-def runs_of_rows(pieces: Ints) -> tuple[Ints, Ints]:
-    """Each piece's first row, and its number of rows. Only in one that sequences share may they lie apart."""
-    return pieces[:, _ROW], pieces[:, _TOKENS]
+def needed_for(rows: Ints, pieces: Ints) -> Ints:
+    """The pieces that hold one of these sorted rows, and all that have members, since those may be any rows."""
+    holds = rows.searchsorted(pieces[:, _ROW]) < rows.searchsorted(pieces[:, _ROW] + pieces[:, _TOKENS])
+    needed: Ints = pieces[holds | (pieces[:, _MEMBERS] >= 0)]
+    return needed
 
 
 def _count_alone(pieces: Ints, parallel: int) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ekiden.worker.kernels.cuda.launch import Launch
-from ekiden.worker.kernels.cuda.pieces import Cutter, Width, runs_of_rows
+from ekiden.worker.kernels.cuda.pieces import Cutter, Width, needed_for
 from ekiden.worker.kernels.cuda.wanted import Wanted
 from ekiden.worker.kernels.ops import Batch, Ints, Setup
 
@@ -42,7 +42,7 @@ class Spans(NamedTuple):
     wide: Tensor
     narrow: Tensor
     joins: Tensor
-    wanted: Tensor  # the wide pieces that hold a wanted row
+    wanted: Tensor  # the wide pieces that the wanted rows need
 
 
 class Counts(NamedTuple):
@@ -82,7 +82,7 @@ class StepInputs:
             members = place(work.members)[0]
             wide = *place(work.wide), members, work.alone
             header += *wide, *place(work.narrow), members, 0, *place(work.joins), 0, 0
-            header += (*place(work.wide[wanted.among(*runs_of_rows(work.wide))]), members, 0) if wanted else wide
+            header += (*place(needed_for(wanted.rows, work.wide)), members, 0) if wanted else wide
             needs = max(needs, Needs.WIDE if len(work.wide) else Needs.JOIN if len(work.joins) else Needs.NARROW)
         staged = torch.empty(self._starts[-1] + end, dtype=torch.int32, pin_memory=self._words.is_cuda)
         words = staged.numpy()

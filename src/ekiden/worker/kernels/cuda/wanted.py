@@ -22,10 +22,6 @@ class Wanted:
     def places_of(self, rows: Ints) -> Ints:
         return self._places[self.rows.searchsorted(rows)]
 
-    def among(self, firsts: Ints, counts: Ints) -> np.typing.NDArray[np.bool_]:
-        """Which of these runs of rows hold a wanted one."""
-        return np.less(self.rows.searchsorted(firsts), self.rows.searchsorted(firsts + counts))
-
 
 @triton.jit
 def move_rows(
