@@ -25,9 +25,19 @@ TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.015, torch.float32: 2e-5}
 def test_portable_code(target, dtype):
     if target == AVX2 and not (platform.machine() == "x86_64" and llvm.get_host_cpu_features().get("avx2")):
         pytest.skip("this CPU lacks AVX2")
-    environment = {**os.environ, "NUMBA_CPU_NAME": target[0], "NUMBA_CPU_FEATURES": target[1]}
-    command = [sys.executable, "-m", "tests.cpu.test_portable", dtype]
-    subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], check=True)
+    run_apart(dtype, NUMBA_CPU_NAME=target[0], NUMBA_CPU_FEATURES=target[1])
+
+
+@pytest.mark.slow
+def test_the_avx512_branches_with_their_instructions_emulated(tmp_path):
+    if platform.machine() != "x86_64" or llvm.get_host_cpu_features().get("avx512bf16"):
+        pytest.skip("only for x86 CPUs on which the other tests cannot reach them")
+    run_apart("bfloat16", "emulated", XDG_CACHE_HOME=str(tmp_path))
+
+
+def run_apart(*arguments, **environment):
+    command = [sys.executable, "-m", "tests.cpu.test_portable", *arguments]
+    subprocess.run(command, env=os.environ | environment, cwd=Path(__file__).parents[2], check=True)
 
 
 def check_decoder(dtype):
@@ -63,15 +73,18 @@ def check_rounding(dtype):
 
 
 if __name__ == "__main__":
-    from ekiden.worker.kernels.cpu.native.target import AVX512
+    from ekiden.worker.kernels.cpu.native import target
+    from tests.cpu import avx512
 
-    assert not AVX512
+    if emulated := "emulated" in sys.argv:
+        avx512.emulate()
+    assert emulated == target.AVX512
     torch.set_num_threads(1)
     chosen = getattr(torch, sys.argv[1])
     check_decoder(chosen)
     if chosen.itemsize == 2:
         check_rounding(chosen)
-    if chosen == torch.float32:
+    if chosen == torch.float32 or emulated:
         test_quantized.test_an_int8_product_is_that_of_inputs_rounded_by_group(328, gated=True)
     if chosen == torch.float16:
         test_quantized.test_the_fp8_cache_rounds_and_widens_every_value(chosen)

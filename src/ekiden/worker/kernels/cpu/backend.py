@@ -12,7 +12,7 @@ from torch import Tensor
 from ekiden.worker.kernels.cpu import program
 from ekiden.worker.kernels.cpu.library import kernel_address
 from ekiden.worker.kernels.cpu.packing import HugePages, Packed, pack
-from ekiden.worker.kernels.cpu.program import GAP, GROUP, GROUP_STRIDE, LANES, Entry
+from ekiden.worker.kernels.cpu.program import Entry
 from ekiden.worker.kernels.cpu.team import Program, Team
 from ekiden.worker.kernels.ops import DRAW, Backend, Batch, Cache, CachedLayer, Ints, QkNorm, Scales, Scores, Setup
 
@@ -268,12 +268,12 @@ class CpuBackend(Backend[Packed]):
         """A matmul, after rounding its inputs if the weights are int8."""
         keep, stored, entries = self._keep, _name(matrix.strips.dtype), []
         if matrix.scales is not None:
-            rounded = self._scratch("rounded", torch.int16, len(x), -(-matrix.depth // GROUP) * GROUP_STRIDE + GAP)
+            rounded = self._scratch("rounded", torch.int16, len(x), program.rounded_stride(matrix.depth))
             quantize = program.Quantize(keep(x), rounded.data_ptr(), x.shape[1])
             entries.append(self._entry(quantize, sorting.place_count, stored=stored))
             x = rounded
         panels, expanded = self._panels(matrix)
-        size = max(block_rows, _block_rows(matrix)) * (matrix.depth + 2 * LANES)
+        size = max(block_rows, _block_rows(matrix)) * program.widened_stride(matrix.depth)
         op = program.Matmul(
             x=keep(x),
             x_stride=x.stride(0),

@@ -249,6 +249,16 @@ JOB, UNFINISHED, MUTEX, CONDITION, QUEUES = range(0, 5 * TEAM_STRIDE, TEAM_STRID
 PHASE, ENTRY, ROWS, SPANS, MEMBERS, SLEEPERS, CLOSED = range(JOB, JOB + 7)
 
 
+def rounded_stride(depth: int) -> int:
+    """The integers in a row that `Quantize` leaves."""
+    return (depth + GROUP - 1) // GROUP * GROUP_STRIDE + GAP
+
+
+def widened_stride(depth: int) -> int:
+    """With one vector more, rows of a power of two do not all fall in one set of the cache."""
+    return (depth + 2 * LANES - 1) & -LANES
+
+
 def _codes(record: Any) -> str:
     hints = record.__annotations__.values()
     return "".join(_codes(hint) if hint is Heads else "d" if hint is float else "q" for hint in hints)

@@ -27,7 +27,7 @@ from ekiden.worker.kernels.cpu.native.target import ACCUMULATORS, TILE_ROWS, inl
 from ekiden.worker.kernels.cpu.native.task import Task
 from ekiden.worker.kernels.cpu.native.tile import QUAD_ROWS, Columns, Prefetch, multiply
 from ekiden.worker.kernels.cpu.native.vectors import Vector, fma, maximum
-from ekiden.worker.kernels.cpu.program import GAP, GROUP, GROUP_STRIDE, LANES, PANEL, QUAD, SILU, Matmul
+from ekiden.worker.kernels.cpu.program import GAP, GROUP, GROUP_STRIDE, LANES, PANEL, QUAD, SILU, Matmul, widened_stride
 
 # For up to that many rows, a compressed panel is expanded that many terms at a time, which stay in the L1 cache.
 _SLICED_ROWS, _SLICE = 64, 192
@@ -39,6 +39,7 @@ _PACE = 14
 # GELU is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
 _GELU_LINEAR = math.sqrt(8 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
+_widened_stride = inlined(widened_stride)
 
 
 class _Block(NamedTuple):
@@ -93,8 +94,7 @@ def _inputs(op: Matmul, task: Task, block: _Block) -> tuple[Pointer, int]:
     """The block's rows as `Factors`, and their stride."""
     if is_quantized(op.expanded) or element_bytes(op.x) == element_bytes(op.widened):
         return retyped(op.x, op.widened) + block.first_row * op.x_stride, op.x_stride
-    # With one vector more, rows of a power of two do not all fall in one set of the cache.
-    widened, stride = op.widened + task.member * op.widened_size, (op.depth + 2 * LANES - 1) & -LANES
+    widened, stride = op.widened + task.member * op.widened_size, _widened_stride(op.depth)
     for row in range(block.end_row - block.first_row if task.first else 0):
         x = op.x + (block.first_row + row) * op.x_stride
         for term in range(0, op.depth, LANES):

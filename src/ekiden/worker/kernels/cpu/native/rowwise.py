@@ -36,8 +36,11 @@ from ekiden.worker.kernels.cpu.program import (
     Heads,
     Quantize,
     RopeWrite,
+    rounded_stride,
 )
 from ekiden.worker.kernels.ops import LEAST_PEAK
+
+_rounded_stride = inlined(rounded_stride)
 
 
 @kernel
@@ -98,7 +101,7 @@ def add_norm(op: AddNorm, row: int, _: Task) -> None:
 def quantize(op: Quantize, row: int, _: Task) -> None:
     """Each group has its own scale, so that an outlier costs only its neighbours their precision."""
     groups = (op.width + GROUP - 1) // GROUP
-    x, out, sums = op.x + row * op.width, op.out + row * (groups * GROUP_STRIDE + GAP), splat(0.0)
+    x, out, sums = op.x + row * op.width, op.out + row * _rounded_stride(op.width), splat(0.0)
     # Two passes, because the CPU overlaps short chains better than long ones.
     for group in range(groups):
         peaks, start = splat(LEAST_PEAK), group * GROUP
