@@ -57,21 +57,20 @@ class Case(NamedTuple):
     flags: tuple[str, ...] = ()
     fields: dict[str, Any] | None = None  # of each request
     busy_neighbours: int = 0
-    loads: dict[str, Workload] = USUAL | TENFOLD
 
 
 CASES = {
     "135M": Case(),
     "int8": Case(flags=INT8),
     "360M": Case("HuggingFaceTB/SmolLM2-360M-Instruct"),
-    "1.7B": Case(RANDOM_MODEL, flags=("--load_format", "dummy"), loads=USUAL),
+    "1.7B": Case(RANDOM_MODEL, flags=("--load_format", "dummy")),
     "AVX2": Case(launcher=AVX2),
     "AVX2-int8": Case(launcher=AVX2, flags=INT8),
     "float32": Case(flags=("--dtype", "float32")),
     "top-p": Case(fields={"temperature": 1.0, "top_p": 0.9, "seed": 0}),
     "logprobs": Case(fields={"logprobs": 5}),
-    "one-core": Case(launcher=("taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))), loads=USUAL),
-    "busy-neighbour": Case(busy_neighbours=1, loads=USUAL),
+    "one-core": Case(launcher=("taskset", "--cpu-list", str(min(os.sched_getaffinity(0))))),
+    "busy-neighbour": Case(busy_neighbours=1),
 }
 
 
@@ -113,7 +112,7 @@ def rates(load: str, workload: Workload, timings: list[Timing]) -> dict[str, flo
     return prompt | ({load: 1e3 / report.tpot_ms.p50} if report.tpot_ms else {})
 
 
-async def time_case(case: Case, checkouts: list[Path], repeats: int) -> list[str]:
+async def time_case(case: Case, loads: dict[str, Workload], checkouts: list[Path], repeats: int) -> list[str]:
     """The checkouts take turns, so that a slow spell of the machine hits all alike."""
     figures = defaultdict(lambda: [[] for _ in checkouts])
     async with AsyncExitStack() as stack:
@@ -128,7 +127,7 @@ async def time_case(case: Case, checkouts: list[Path], repeats: int) -> list[str
             server, _ = await stack.enter_async_context(running(str(checkout), partial(command, checkout)))
             clients.append(await stack.enter_async_context(Asking(server.url, case.fields or {})))
         stack.enter_context(busy_processes(case.busy_neighbours))
-        for load, workload in case.loads.items():
+        for load, workload in loads.items():
             for seed in range(repeats if load in USUAL else 1):
                 for index, client in enumerate(clients):
                     prompts = workload.prompts(vocab_size, np.random.default_rng([seed, *astuple(workload)]))
@@ -152,9 +151,10 @@ def main() -> None:
         parser.error(f"{arguments.against} is not a checkout of Ekiden")
     checkouts = [arguments.against.resolve(), HERE.parent] if arguments.against else [HERE.parent]
     print("| Case |", " | ".join(COLUMNS), "|\n" + "|---" * (1 + len(COLUMNS)) + "|")
+    loads = USUAL if arguments.quick else USUAL | TENFOLD
     for name in arguments.cases:
-        case = CASES[name]._replace(loads=USUAL) if arguments.quick else CASES[name]
-        print(f"| {name} |", " | ".join(uvloop.run(time_case(case, checkouts, arguments.repeats))), "|", flush=True)
+        cells = uvloop.run(time_case(CASES[name], loads, checkouts, arguments.repeats))
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
