@@ -63,7 +63,7 @@ def open_lines(
     """Each line's row, head and part (if the piece has members), and whether it is in use."""
     token, members = line // GROUP, tl.load(piece + 6)
     live = token < tl.load(piece + 1)
-    member, listed = all_members + members + token * MEMBER_WORDS, live & (members >= 0)
+    member, listed = all_members + (members + token * MEMBER_WORDS), live & (members >= 0)
     row = tl.where(members >= 0, tl.load(member, listed, 0), tl.load(piece) + token)
     return row.to(tl.int64), kv_head * GROUP + line % GROUP, tl.load(member + 1, listed, 0), live
 
@@ -82,14 +82,16 @@ def hide(
 ) -> tl.tensor:  # fmt: skip
     """Rule out the keys that a line may not see. `token` numbers the lines' tokens within a piece of up to `TOKENS`."""
     token, in_tile, first_position, oldest = sight
-    key = (in_tile + tile * KEY_TILE)[None, :]
+    # A key is `start + skip`. In the matrix unit's layout a thread has one start, and its skips need no registers.
+    start, skip = (tile * KEY_TILE + (in_tile & 6))[None, :], (in_tile & ~6)[None, :]
     if tile >= first_position // KEY_TILE:
-        scores = tl.where(key <= (first_position + token)[:, None], scores, -float("inf"))
+        scores = tl.where(skip <= (first_position + token)[:, None] - start, scores, -float("inf"))
     if WINDOWED and tile * KEY_TILE < oldest + TOKENS:
-        scores = tl.where(key >= (oldest + token)[:, None], scores, -float("inf"))
+        scores = tl.where(skip >= (oldest + token)[:, None] - start, scores, -float("inf"))
     if FIRST_KEY and tile == 0:
         # A line at a hidden position sees that alone.
-        scores = tl.where(key >= tl.minimum(first_position + token, FIRST_KEY)[:, None], scores, -float("inf"))
+        first_seen = tl.minimum(first_position + token, FIRST_KEY)
+        scores = tl.where(skip >= first_seen[:, None] - start, scores, -float("inf"))
     return scores
 
 
