@@ -117,6 +117,6 @@ def test_each_piece_is_dealt_once_for_each_head(pieces, alone):
             tl.store(piece + 2 + head, tl.program_id(0))
 
     work = torch.zeros(20, 8, dtype=torch.int32, device=DEVICE)
-    sign[(7,)](torch.tensor([0, pieces, 0, alone], dtype=torch.int32, device=DEVICE), work)
+    sign[(7,)](torch.tensor([0, pieces, 0, alone], dtype=torch.int32, device=DEVICE), work, enable_fp_fusion=False)
     assert work[:, :2].tolist() == [[1, 1]] * pieces + [[0, 0]] * (20 - pieces)
     assert (work[alone:pieces, 2:4] >= 2 * alone).all()

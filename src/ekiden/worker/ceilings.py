@@ -48,7 +48,8 @@ def cuda_ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, floa
     torch.cuda.set_device(device.index or 0)
     blocks, size = 2**16, 2**13
     values, sums = torch.rand(blocks * size, device=device), torch.empty(blocks, device=device)
-    reading = sustained_seconds(lambda: sum_blocks[(blocks,)](values, sums, size, num_warps=8), 0.3)
+    options = {"num_warps": 8, "enable_fp_fusion": False}  # Triton warns if fusion is left to it
+    reading = sustained_seconds(lambda: sum_blocks[(blocks,)](values, sums, size, **options), 0.3)
     a, b = torch.randn(2, 8192, 8192, device=device, dtype=dtype)
     multiplying = sustained_seconds(lambda: a @ b.T, 1.5)
     return values.nbytes / reading, 2 * len(a) ** 3 / multiplying

@@ -29,7 +29,8 @@ class Scatter:
         self._entries = self._staged.numpy()
         # Looked up once: for a short copy, the look-up would be a good part of the time.
         self._arguments = self._table, WORD_BYTES, BLOCK_WORDS
-        self._kernel = _scatter.warmup(*self._arguments, grid=(1,), num_warps=8)
+        # Triton warns if fusion is left to it.
+        self._kernel = _scatter.warmup(*self._arguments, grid=(1,), num_warps=8, enable_fp_fusion=False)
         self._stream = torch.cuda.current_stream(device).cuda_stream
 
     def launch(self, source_base: int, target_base: int, spans: Spans) -> None:

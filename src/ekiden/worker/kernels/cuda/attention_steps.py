@@ -83,7 +83,7 @@ def hide(
     """Rule out the keys that a line may not see. `token` numbers the lines' tokens within a piece of up to `TOKENS`."""
     token, in_tile, first_position, oldest = sight
     # A key is `start + skip`. In the matrix unit's layout a thread has one start, and its skips need no registers.
-    start, skip = (tile * KEY_TILE + (in_tile & 6))[None, :], (in_tile & ~6)[None, :]
+    start, skip = ((in_tile & 6) + tile * KEY_TILE)[None, :], (in_tile & ~6)[None, :]
     if tile >= first_position // KEY_TILE:
         scores = tl.where(skip <= (first_position + token)[:, None] - start, scores, -float("inf"))
     if WINDOWED and tile * KEY_TILE < oldest + TOKENS:

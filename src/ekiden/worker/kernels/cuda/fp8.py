@@ -98,9 +98,9 @@ def store_rounded(
         rounded = to_fp8(lines, scale[:, None])
     else:
         rounded = to_fp8(lines, fixed)
+    column = first + tl.arange(0, x.shape[0])
     # As many to a thread as 16-bit inputs come in, or they would be dealt out anew through shared memory.
-    column = tl.max_contiguous(first + tl.arange(0, x.shape[0]), 8)
-    tl.store(values + row * K + column, tl.reshape(rounded, x.shape), column < K)
+    tl.store(tl.max_contiguous(values + row * K + column, 8), tl.reshape(rounded, x.shape), column < K)
 
 
 @triton.jit

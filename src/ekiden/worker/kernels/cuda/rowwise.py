@@ -39,10 +39,16 @@ def embed(
 
 
 @triton.jit
+def _total(x: tl.tensor) -> tl.tensor:
+    """Neighbours first. The order of `tl.sum` follows the layout, which changes with what else a kernel stores."""
+    return _total(tl.sum(tl.reshape(x, (x.shape[0] // 2, 2)), 1)) if x.shape[0] > 1 else x
+
+
+@triton.jit
 def _normed(x: tl.tensor, gain: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     wide = x.to(tl.float32)
     if gain is not None:
-        wide = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + EPS) * gain
+        wide = wide * tl.rsqrt(_total(wide * wide) / WIDTH + EPS) * gain
     return wide
 
 
