@@ -1,6 +1,7 @@
 """Attention for pieces of 128 lines. Two groups of warps take half the lines each, and others fetch for them.
 
-A group weighs a tile's scores while the matrix unit mixes the values of the tile before, or works for the other group.
+A group scores a tile and mixes the values of the one before, then weighs while the matrix unit works for the other.
+The assembler awaits both products before the weighing. Keeping it from that gains nothing.
 """
 
 import triton.experimental.gluon.language as gl
