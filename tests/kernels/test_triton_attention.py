@@ -59,3 +59,17 @@ def test_gpu_a_prefix_inside_the_windows_is_shared_and_changes_no_bit(fp8_cache)
     together = attention.run(sequences, prompts + [dict.fromkeys(slots, 1)] * 2, prefix // 64)
     assert attention.ops.cutters[window].shared_parts > 0
     assert all(map(torch.equal, together, alone))
+
+
+@needs_gpu
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_gpu_decoding_beside_a_prompt_changes_no_bit(fp8_cache):
+    """On Hopper the two kernels then run at once, each on some of the processors."""
+    setup = paged_setup(HALF, 32, 8, 128, (None, None, 900), 64, 4096, 41, 3072, fp8_cache)
+    lengths = [3000, *range(600, 1000, 10)]
+    sequences = [random(rows, setup.spec.qkv_size, seed=rows, dtype=HALF) for rows in lengths]
+    attention, streams = Attention("cuda", setup), range(1, len(lengths))
+    apart = attention.run(sequences, [{slot: rows} for slot, rows in enumerate(lengths)])
+    mixed = [{**dict.fromkeys(streams, 1), 0: rows} for rows in (1500, 100, 1000, 400)]
+    together = attention.run(sequences, [{slot: lengths[slot] - len(mixed)} for slot in streams] + mixed)
+    assert all(map(torch.equal, together, apart))

@@ -13,6 +13,7 @@ tl = pytest.importorskip("triton.language")
 
 from ekiden.worker.kernels.cuda.attention_steps import deal, open_span  # noqa: E402
 from ekiden.worker.kernels.cuda.pieces import Cutter, Width, needed_for  # noqa: E402
+from ekiden.worker.kernels.cuda.seating import Seating, seat  # noqa: E402
 from ekiden.worker.kernels.ops import Batch, Setup  # noqa: E402
 from ekiden.worker.runner.batch import make_batch  # noqa: E402
 
@@ -56,10 +57,10 @@ def test_random_steps(block, window, narrow):
         cutter = Cutter(setup, window, Width(narrow, 32, 4))
         batch, pages = random_step(rng, sequences, block)
         cutter.note_pages(*np.indices(pages[:sequences].shape).reshape(2, -1), pages[:sequences].ravel())
-        work = cutter.cut(batch, Width(32, 16, 8))
+        work = cutter.cut(batch, Width(32, 16, 8, rng.choice([0, 0.4])))
         shared += cutter.shared_parts
         assert sum(array.size for array in work[:4]) <= cutter.most_words(len(batch.tokens))
-        assert work.alone < 16 and work.alone <= len(work.wide)
+        assert work.seating.alone < min(work.seating.seats, 16) and work.seating.alone <= len(work.wide)
         assert work.wide[:, 1].max(initial=0) <= 32 and work.narrow[:, 1].max(initial=0) <= narrow
         reads = reads_by_row(work, batch, pages, block, window)
         joins = {row: range(*parts) for row, *parts in work.joins}
@@ -92,22 +93,37 @@ def test_a_wanted_row_keeps_a_piece_that_an_unwanted_row_leads():
     assert [after[row] for row in wanted] == [before[row] for row in wanted]
 
 
-def test_a_long_shared_prefix_has_few_parts_and_evens_out_the_programs():
-    sequences, blocks = 192, 133
+@pytest.mark.parametrize(
+    ("beside", "lengths", "seating"),
+    [(0, [64] * 6 + [16] * 24, Seating(6)), (0.4, [96] * 6 + [16] * 12, Seating(6, 9))],
+)
+def test_a_long_shared_prefix_has_few_parts_and_evens_out_the_programs(beside, lengths, seating):
+    sequences, blocks = 192, 134
     cutter = Cutter(Setup(None, None, None, 1, 64, 8192, sequences, POSITIONS), None, Width(4, 32, 4))
     pages = 1000 + np.arange(sequences * blocks).reshape(sequences, blocks)
     pages[:, :130] = np.arange(sequences)[:, None] % 3 * 130 + np.arange(130)
     cutter.note_pages(*np.indices(pages.shape).reshape(2, -1), pages.ravel())
     positions = np.full(sequences, 64 * blocks - 5)
-    work = cutter.cut(Batch(positions, positions, np.arange(sequences), np.arange(sequences + 1)), Width(32, 12, 8))
-    assert (work.wide[:, 5] - work.wide[:, 4]).tolist() == [64] * 6 + [16] * 24
-    assert work.alone == 6
-    assert set(work.joins[:, 2] - work.joins[:, 1]) == {6}
+    batch = Batch(positions, positions, np.arange(sequences), np.arange(sequences + 1))
+    work = cutter.cut(batch, Width(32, 12, 8, beside))
+    assert (work.wide[:, 5] - work.wide[:, 4]).tolist() == lengths
+    assert work.seating == seating
+    assert set(work.joins[:, 2] - work.joins[:, 1]) == {len(lengths) // 6 + 1}
+
+
+def test_wide_pieces_leave_processors_to_narrow_ones_unless_they_would_then_end_last():
+    prompts = np.arange(32, 0, -1).repeat(8)
+    assert seat(prompts, 16, 0) == Seating()
+    assert [seat(prompts, 16, narrow_cost).seats for narrow_cost in (2500, 10**6)] == [11, 8]
+    assert seat(np.full(16, 300), 16, 2500) == Seating()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("pieces", "alone"), [(0, 0), (2, 0), (12, 0), (4, 2), (13, 1), (9, 3)])
-def test_each_piece_is_dealt_once_for_each_head(pieces, alone):
+@pytest.mark.parametrize(
+    ("pieces", "alone", "seats"),
+    [(0, 0, 4), (2, 0, 4), (12, 0, 4), (4, 2, 4), (13, 1, 4), (9, 3, 4), (9, 0, 2), (9, 2, 3)],
+)
+def test_each_piece_is_dealt_once_for_each_head(pieces, alone, seats):
     @triton.jit
     def sign(span, work):
         hand, rounds, _members = open_span(span, work, 2)
@@ -117,6 +133,7 @@ def test_each_piece_is_dealt_once_for_each_head(pieces, alone):
             tl.store(piece + 2 + head, tl.program_id(0))
 
     work = torch.zeros(20, 8, dtype=torch.int32, device=DEVICE)
-    sign[(7,)](torch.tensor([0, pieces, 0, alone], dtype=torch.int32, device=DEVICE), work, enable_fp_fusion=False)
+    span = torch.tensor([0, pieces, 0, alone, seats], dtype=torch.int32, device=DEVICE)
+    sign[(7,)](span, work, enable_fp_fusion=False)
     assert work[:, :2].tolist() == [[1, 1]] * pieces + [[0, 0]] * (20 - pieces)
-    assert (work[alone:pieces, 2:4] >= 2 * alone).all()
+    assert (work[alone:pieces, 2:4] >= 2 * alone).all() and (work[:, 2:4] < 2 * seats).all()

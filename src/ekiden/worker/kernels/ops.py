@@ -24,6 +24,7 @@ from torch import Tensor
 
 from ekiden.core.layout import PageLayout, Window, arrange_pages
 from ekiden.core.spec import ModelSpec
+from ekiden.worker.kernels.transfer import download
 
 Ints = NDArray[np.int32]
 
@@ -265,6 +266,13 @@ class Backend[Matrix](ABC):
         greater; and those hold less than `top_p` of the probability that top-k keeps; and exp(z) >= `min_p`.
         `reference.sampling.gumbel_noise` defines the noise.
         """
+
+    def tokens_on_host(self, tokens: Tensor) -> Tensor:
+        """A host copy of what `sample` has just returned, filled once the device has done the work queued so far.
+
+        It is good until `max_rows` tokens, its own included, have been asked for.
+        """
+        return download(tokens)
 
     @abstractmethod
     def score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:

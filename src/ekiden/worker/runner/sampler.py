@@ -140,7 +140,7 @@ class Sampler:
                 tops.update(dict.fromkeys(range(row, row + 1 + len(drafts)), self._tops[slot]))
         with edited(logits, edits), masked(self._ops, logits, grammars, restored=list(tops)):
             tokens = self._ops.sample(logits, self.draws(slots, batch.positions[rows]), slots)
-        sampled.tokens.append(download(tokens))
+        sampled.tokens.append(self._ops.tokens_on_host(tokens))
         if tops:
             scores = self._score(logits, tokens, np.array(list(tops), np.int32), max(tops.values()))
             sampled.scores.append(({first_pick + row: top for row, top in tops.items()}, scores))

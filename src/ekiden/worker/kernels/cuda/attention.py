@@ -56,6 +56,7 @@ def attend(
     in_head = (column < DIM) | (DIM == PADDED_DIM)
     first_column = 0 if COLUMNS == PADDED_DIM else tl.program_id(1) * COLUMNS
     hand, rounds, members = steps.open_span(span, work, KV_HEADS)
+    in_turn = steps.in_turn(span)
     for round_ in range(rounds):
         piece, kv_head = steps.deal(hand, round_, KV_HEADS)
         first_position, first_tile, end_tile, end = steps.open_piece(piece)
@@ -67,9 +68,12 @@ def attend(
         if EARLY and round_ == 0:
             first = tl.maximum(first_tile * KEY_TILE, oldest)
             _prefetch(head_pages, table, first, end, VALUES, DIM, PADDED_DIM, PAGE, PAGE_STRIDE)
-            tl.extra.cuda.gdc_wait()
+            if in_turn:
+                tl.extra.cuda.gdc_wait()
         query_at = qkv + ((row * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + column
-        queries = strands.of_queries(tl.load(query_at, live[:, None] & in_head, 0.0), FP8, WARP_GROUPS)
+        # Past L1, which without the wait might still hold the queries of the layer before.
+        queries = tl.load(query_at, live[:, None] & in_head, 0.0, cache_modifier=".cg")
+        queries = strands.of_queries(queries, FP8, WARP_GROUPS)
         if WARP_GROUPS:
             # Too few such programs share a processor to hide each other's wait for their next queries.
             later = tl.minimum(round_ + 1, rounds - 1)

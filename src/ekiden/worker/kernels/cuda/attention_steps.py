@@ -31,12 +31,18 @@ def open_span(span: tl.tensor, work: tl.tensor, KV_HEADS: tl.constexpr) -> tuple
     """This program's hand of pieces, the number of rounds in which it gets one, and the members.
 
     A piece counts once for each KV head. The longest come first, and some may be so long that they have programs to
-    themselves. The other programs are dealt the rest.
+    themselves. The other programs that have a seat are dealt the rest.
     """
     count, alone = tl.load(span + 1) * KV_HEADS, tl.load(span + 3) * KV_HEADS
-    seat, seats = tl.program_id(0) - alone, tl.num_programs(0) - alone
+    seat, seats = tl.program_id(0) - alone, tl.minimum(tl.load(span + 4) * KV_HEADS, tl.num_programs(0)) - alone
     rounds = tl.where(seat < 0, 1, tl.cdiv(tl.maximum(count - tl.program_id(0), 0), seats))
-    return (work + tl.load(span), count, seat, seats), rounds, work + tl.load(span + 2)
+    return (work + tl.load(span), count, seat, seats), tl.where(seat < seats, rounds, 0), work + tl.load(span + 2)
+
+
+@triton.jit
+def in_turn(span: tl.tensor) -> tl.tensor:
+    """Whether the narrow kernel waits for the wide one. If not, that holds it back until the inputs are there."""
+    return tl.load(span + 5) == 0
 
 
 @triton.jit

@@ -110,6 +110,9 @@ class CudaBackend(PagedOps):
     def sample(self, logits: Tensor, draws: NDArray[np.void], cells: Ints) -> Tensor:
         return self._head.sample(logits, draws, cells, self._cache.last_tokens)
 
+    def tokens_on_host(self, tokens: Tensor) -> Tensor:
+        return self._head.keep_on_host(len(tokens))
+
     def score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:
         return self._head.score(logits, tokens, rows, top)
 

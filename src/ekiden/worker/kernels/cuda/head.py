@@ -36,6 +36,10 @@ class Head:
         draws = torch.zeros(max_rows, sampling.DRAW_WORDS.value, dtype=torch.int32, device=setup.device)
         buffers = self._logits, draws, draws.new_zeros(max_rows)
         self._first_rows = [[buffer[:count] for buffer in buffers] for count in range(max_rows + 1)]
+        # A ring that the kernel writes, since a copy to the host would hold up the next step for 9 µs. It has room for
+        # a step's tokens, for a call whose tokens nobody asks for, and for what is skipped at its end.
+        self._host_tokens = torch.zeros(setup.max_rows + 2 * max_rows, dtype=torch.int32, pin_memory=draws.is_cuda)
+        self._next_place = 0
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}  # by the address of the input, and its rows
 
     def logits(self, hidden: Tensor, rows: Ints, head: Linear) -> Tensor:
@@ -54,10 +58,16 @@ class Head:
         count = len(draws)
         _, words, tokens = self._first_rows[count]
         staged = torch.empty(words.shape, dtype=torch.int32, pin_memory=words.is_cuda)
-        np.concatenate([draws.view(np.int32).reshape(count, -1), slots[:, None]], axis=1, out=staged.numpy())
+        fields = staged.numpy()
+        fields[:, :-2], fields[:, -2], fields[:, -1] = draws.view(np.int32).reshape(count, -1), slots, self._next_place
         words.copy_(staged, non_blocking=True)
         self._run(logits, count, lambda: self._sampling(logits, words, tokens, last_tokens))
         return tokens
+
+    def keep_on_host(self, count: int) -> Tensor:
+        first, end = self._next_place, self._next_place + count
+        self._next_place = end if end + len(self._picked) <= len(self._host_tokens) else 0
+        return self._host_tokens[first:end]
 
     def score(self, logits: Tensor, tokens: Tensor, rows: Ints, top: int) -> Scores:
         scores = Scores(logits.new_empty(len(rows), 1 + top), tokens.new_empty(len(rows), 1 + top))
@@ -99,10 +109,10 @@ class Head:
         return Launch(self._gpu, sampling.mask, grid, logits, rows, *bits, **self._shape(logits), num_warps=8)
 
     def _sampling(self, logits: Tensor, words: Tensor, tokens: Tensor, last_tokens: Tensor) -> list[Launch]:
-        inputs, count = (logits, words, self._summaries), len(tokens)
+        inputs, outputs, count = (logits, words, self._summaries), (tokens, last_tokens, self._host_tokens), len(tokens)
         return [
             Launch(self._gpu, sampling.scan, (count, self._stretches), *inputs, **self._shape(logits), num_warps=8),
-            Launch(self._gpu, sampling.choose, (count,), *inputs, tokens, last_tokens, **self._whole_row(logits)),
+            Launch(self._gpu, sampling.choose, (count,), *inputs, *outputs, **self._whole_row(logits)),
         ]
 
     def _scoring(self, logits: Tensor, tokens: Tensor, rows: Tensor, scores: Scores) -> Launch:

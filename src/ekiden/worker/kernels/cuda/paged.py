@@ -22,6 +22,8 @@ from ekiden.worker.kernels.ops import CachedLayer, Ints, QkNorm, Setup
 from ekiden.worker.kernels.transfer import upload
 
 JOINED_HEADS = 4
+# Against a tile of Hopper's wide kernel, on a processor that has the memory bus to itself.
+NARROW_TILE_COST = 0.4
 
 
 class PagedOps(DenseOps):
@@ -99,7 +101,8 @@ class PagedOps(DenseOps):
         return wide_tile(self._gpu, self._narrow, self.setup.dtype, self.setup.fp8_cache, rows)
 
     def _width(self, tile: AttentionTile, short: int) -> Width:
-        return Width(tile.lines // self._group, max(self._programs(tile) // self.setup.spec.kv_heads, 1), short)
+        parallel = max(self._programs(tile) // self.setup.spec.kv_heads, 1)
+        return Width(tile.lines // self._group, parallel, short, NARROW_TILE_COST if tile.specialized else 0)
 
     def _slices(self, tile: AttentionTile) -> int:
         return int(triton.cdiv(self.setup.spec.head_dim, tile.columns))

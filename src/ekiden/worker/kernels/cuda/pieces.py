@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ekiden.core.layout import Window
 from ekiden.worker.kernels.cuda.attention_steps import JOIN_WORDS, KEY_TILE, MEMBER_WORDS, PIECE_WORDS
+from ekiden.worker.kernels.cuda.seating import Seating, seat
 from ekiden.worker.kernels.ops import Batch, Ints, Setup
 
 Array = NDArray[Any]
@@ -19,7 +20,7 @@ _MAX_PARTS, _PARTS_PER_SEQUENCE = 16384, 64
 _LEAST_SHARED_TILES = 4
 # A draft is quicker in narrow pieces, which each read the history, if they are two or if that reads few keys again.
 _MOST_KEYS_READ_AGAIN = 4096
-# The lengths of a first part. Each is a segment bound, and they are few, so that sequences agree on one to share.
+# The least lengths of a first part. Each is a segment bound, and they are few, so that sequences agree on one to share.
 _LEAD_TILES = np.array([2, 4, 8, 16, 32])
 # A few sequences keep their cut until one enters a new tile. With drafts, they take turns at several.
 _MOST_REMEMBERED_ROWS, _MOST_REMEMBERED_CUTS = 32, 64
@@ -31,6 +32,7 @@ class Width(NamedTuple):
     tokens: int  # in a piece
     parallel: int  # pieces that keep the whole GPU busy
     short: int  # tiles of a history that is never worth splitting
+    beside: float = 0  # if the narrow kernel can run beside this one: what a tile of that costs, in tiles of this
 
 
 class Work(NamedTuple):
@@ -38,7 +40,7 @@ class Work(NamedTuple):
     wide: Ints  # many tokens each: of a prompt, or of sequences that share their keys
     narrow: Ints  # a few tokens each
     joins: Ints
-    alone: int  # how many of the first wide pieces are a program's whole load
+    seating: Seating  # of the wide pieces
 
 
 def segment_bounds(positions: int, window: Window) -> Ints:
@@ -94,16 +96,20 @@ class Cutter:
         pieces = _whole_histories(batch, self.narrow.tokens, wide.tokens, self.window)
         members = joins = _NOTHING
         tiles = pieces[:, _END_TILE] - pieces[:, _FIRST_TILE]
-        split = self._too_long(pieces, tiles, wide) | ((sharers := self._sharers(pieces, tiles // 4)) > 1)
+        groups = self._groups(pieces, tiles // 4)
+        sharers = np.bincount(groups)[groups]
+        split = self._too_long(pieces, tiles, wide) | (sharers > 1)
         if split.any():
-            first_segments, counts = self._parts_of(pieces, self._leads(pieces, tiles, sharers, wide))
+            first_segments, counts = self._parts_of(pieces, self._leads(pieces, tiles, groups, sharers, wide))
             split &= (counts * pieces[:, _TOKENS] * split).cumsum() <= self.max_parts
             parts, members, joins = self._split(pieces[split], first_segments[split], counts[split], wide)
             pieces = np.concatenate([pieces[~split], parts])
         # Longest first, so that the GPU does not end on a long one.
         pieces = pieces[(pieces[:, _FIRST_TILE] - pieces[:, _END_TILE]).argsort(kind="stable")]
         is_wide = pieces[:, _TOKENS] > self.narrow.tokens
-        return Work(members, pieces[is_wide], pieces[~is_wide], joins, _count_alone(pieces[is_wide], wide.parallel))
+        tiles = pieces[:, _END_TILE] - pieces[:, _FIRST_TILE]
+        seating = seat(tiles[is_wide], wide.parallel, wide.beside * int(tiles @ ~is_wide))
+        return Work(members, pieces[is_wide], pieces[~is_wide], joins, seating)
 
     def _too_long(self, pieces: Ints, tiles: Array, wide: Width) -> Array:
         """The histories that would keep the other processors waiting."""
@@ -113,23 +119,34 @@ class Cutter:
         narrow_limit = max(2 * (int(tiles.sum()) - wide_tiles) // self.narrow.parallel, self.narrow.short)
         return tiles > np.where(is_wide, wide_limit, narrow_limit)
 
-    def _sharers(self, pieces: Ints, tiles: Array) -> Array:
-        """For each single token: how many, itself included, have the first so many tiles of its history."""
-        sharers = np.ones(len(pieces), int)
+    def _groups(self, pieces: Ints, tiles: Array) -> Array:
+        """For each single token, the first that has the same first so many tiles of history. Others name themselves."""
+        firsts = np.arange(len(pieces))
         if len(pieces) > 1:
             segments = self.bounds.searchsorted(pieces[:, _FIRST_TILE] + np.maximum(tiles, _LEAST_SHARED_TILES)) - 1
             pages = self._shareable_pages(pieces, np.minimum(segments, len(self.bounds) - 2))
-            known = pages >= 0
-            _, group, sizes = np.unique(pages[known], return_inverse=True, return_counts=True)
-            sharers[known] = sizes[group]
-        return sharers
+            known = np.flatnonzero(pages >= 0)
+            _, first, group = np.unique(pages[known], return_index=True, return_inverse=True)
+            firsts[known] = known[first][group]
+        return firsts
+
+    def _common_tiles(self, pieces: Ints, groups: Array, shared: Array) -> Array:
+        """For the pieces that are `shared`: the tiles in the segments that their whole group has in common."""
+        own, firsts = pieces[shared], groups[shared]
+        segments = self.bounds.searchsorted(own[:, _POSITION] // KEY_TILE.value, "right") - 1
+        pages = self._last_pages[:, : segments.max()]
+        equal = (pages[own[:, _SLOT]] == pages[pieces[firsts, _SLOT]]).sum(1)
+        common = np.full(len(pieces), len(self.bounds))
+        np.minimum.at(common, firsts, np.minimum(equal, segments))
+        tiles: Array = self.bounds[common[firsts]]
+        return tiles
 
     def _shareable_pages(self, pieces: Ints, segments: Array) -> Array:
         """The last page of a segment of each piece, or -1 unless that lies wholly before the piece's one token."""
         before = self.bounds[segments + 1] * KEY_TILE.value <= pieces[:, _POSITION]
         return np.where(before & (pieces[:, _TOKENS] == 1), self._last_pages[pieces[:, _SLOT], segments], -1)
 
-    def _leads(self, pieces: Ints, tiles: Array, sharers: Array, wide: Width) -> Array:
+    def _leads(self, pieces: Ints, tiles: Array, groups: Array, sharers: Array, wide: Width) -> Array:
         """The tiles in each history's first part. Merging starts from nothing, so that alone may hold several segments.
 
         It takes up to an eighth of the history; of one that is shared, as much as all its sharers have in common, up to
@@ -137,10 +154,11 @@ class Cutter:
         """
         leads: Array = _LEAD_TILES[_LEAD_TILES[1:].searchsorted(tiles // 8, "right")]
         if not self.window and (shared := sharers > self.narrow.tokens).any():
-            load = (tiles / np.minimum(sharers, wide.tokens)) @ shared / wide.parallel
-            most = np.where(shared, np.minimum(tiles, load), 0)
-            for lead in 1 << np.arange(2, int(most.max()).bit_length()):
-                leads[(lead <= most) & (lead > leads) & (self._sharers(pieces, lead) >= sharers)] = lead
+            common = self._common_tiles(pieces, groups, shared)
+            others = tiles @ np.where(pieces[:, _TOKENS] > self.narrow.tokens, 1, wide.beside)
+            load = (others + common @ (1 / np.minimum(sharers[shared], wide.tokens) - wide.beside)) / wide.parallel
+            fair = self.bounds[self.bounds.searchsorted(round(load), "right") - 1]
+            leads[shared] = np.maximum(np.minimum(common, fair), leads[shared])
         return leads
 
     def _parts_of(self, pieces: Ints, leads: Array) -> tuple[Array, Array]:
@@ -188,16 +206,6 @@ def needed_for(rows: Ints, pieces: Ints) -> Ints:
     holds = rows.searchsorted(pieces[:, _ROW]) < rows.searchsorted(pieces[:, _ROW] + pieces[:, _TOKENS])
     needed: Ints = pieces[holds | (pieces[:, _MEMBERS] >= 0)]
     return needed
-
-
-def _count_alone(pieces: Ints, parallel: int) -> int:
-    """How many of the first pieces are each about as long as what the programs after theirs would have to do."""
-    if len(pieces) <= parallel:
-        return 0
-    tiles = pieces[:, _END_TILE] - pieces[:, _FIRST_TILE]
-    first = tiles[: parallel - 1]
-    loads = (tiles.sum() - first.cumsum()) / np.arange(parallel - 1, 0, -1)
-    return int((first >= 0.9 * loads).cumprod().sum())
 
 
 def _ranges(counts: Array) -> Array:

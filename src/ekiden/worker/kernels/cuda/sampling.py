@@ -10,8 +10,8 @@ from ekiden.worker.kernels.cuda.launch import INTERPRETED, await_inputs
 NOT_FINITE = tl.constexpr(ops.NOT_FINITE)
 INF = tl.constexpr(float("inf"))
 NO_TOKEN = tl.constexpr(2**31 - 1)
-# A row's words: those of `ops.DRAW` (key, temperature, top_p, min_p, top_k), then its slot.
-DRAW_WORDS = tl.constexpr(7)
+# A row's words: those of `ops.DRAW` (key, temperature, top_p, min_p, top_k), its cell, and a place in `host_tokens`.
+DRAW_WORDS = tl.constexpr(8)
 
 
 @triton.jit
@@ -173,7 +173,8 @@ def _filter(
 @triton.jit
 def choose(
     logits: tl.tensor, draws: tl.tensor, summaries: tl.tensor, tokens: tl.tensor, last_tokens: tl.tensor,
-    VOCAB: tl.constexpr, STRIDE: tl.constexpr, LANES: tl.constexpr, PADDED_STRETCHES: tl.constexpr, EARLY: tl.constexpr,
+    host_tokens: tl.tensor, VOCAB: tl.constexpr, STRIDE: tl.constexpr, LANES: tl.constexpr,
+    PADDED_STRETCHES: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     STRETCHES: tl.constexpr = (VOCAB + LANES - 1) // LANES
     index, stretch = tl.program_id(0), tl.arange(0, PADDED_STRETCHES)
@@ -190,6 +191,7 @@ def choose(
         token = _filter(logits + index.to(tl.int64) * STRIDE, draw, token, peak, VOCAB, LANES)
     tl.store(tokens + index, token)
     tl.store(last_tokens + tl.load(draw + 6), tl.maximum(token, 0))
+    tl.store(host_tokens + tl.load(draw + 7) + index, token)
 
 
 @triton.jit(do_not_specialize=["top"])

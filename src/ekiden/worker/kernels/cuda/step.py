@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ekiden.worker.kernels.cuda.launch import Launch
 from ekiden.worker.kernels.cuda.pieces import Cutter, Width, needed_for
+from ekiden.worker.kernels.cuda.seating import Seating
 from ekiden.worker.kernels.cuda.wanted import Wanted
 from ekiden.worker.kernels.ops import Batch, Ints, Setup
 
@@ -36,8 +37,8 @@ def bucket_sizes(max_rows: int) -> list[int]:
 
 
 class Spans(NamedTuple):
-    """For each array of a `Work`: where it starts in `StepInputs.work`, its length, where the members start, and
-    how many of its pieces have programs to themselves."""
+    """For each array of a `Work`: where it starts in `StepInputs.work`, its length, where the members start, its
+    `Seating`, and whether the wide and the narrow kernel run side by side."""
 
     wide: Tensor
     narrow: Tensor
@@ -57,7 +58,7 @@ class StepInputs:
         self.size, self.wide, self._cutters = size, wide, cutters
         self._tasks_per_row = setup.spec.experts.active if setup.spec.experts else 0
         # Every field starts at a multiple of 16 bytes, or Triton would compile a variant for it.
-        self._starts = [0, *accumulate([4] * (5 + 4 * len(cutters)) + [-(-size // 4) * 4] * 3)]
+        self._starts = [0, *accumulate([4] * 5 + [8] * 4 * len(cutters) + [-(-size // 4) * 4] * 3)]
         words = self._starts[-1] + size + 2 * sum(cutter.most_words(size) for cutter in cutters)
         self._words = torch.zeros(words, dtype=torch.int32, device=setup.device)
         fields = [self._words[start:] for start in self._starts]
@@ -79,10 +80,13 @@ class StepInputs:
         header += *(place(wanted.moves) if wanted else (0, 0)), 0, 0
         for cutter in self._cutters:
             work = cutter.cut(batch, self.wide)
-            members = place(work.members)[0]
-            wide = *place(work.wide), members, work.alone
-            header += *wide, *place(work.narrow), members, 0, *place(work.joins), 0, 0
-            header += (*place(needed_for(wanted.rows, work.wide)), members, 0) if wanted else wide
+            members, beside = (
+                place(work.members)[0],
+                int(bool(self.wide.beside and len(work.wide) and len(work.narrow))),
+            )
+            wide, plain = (*place(work.wide), members, *work.seating, beside, 0, 0), (members, *Seating(), beside, 0, 0)
+            header += *wide, *place(work.narrow), *plain, *place(work.joins), *plain
+            header += (*place(needed_for(wanted.rows, work.wide)), *plain) if wanted else wide
             needs = max(needs, Needs.WIDE if len(work.wide) else Needs.JOIN if len(work.joins) else Needs.NARROW)
         staged = torch.empty(self._starts[-1] + end, dtype=torch.int32, pin_memory=self._words.is_cuda)
         words = staged.numpy()

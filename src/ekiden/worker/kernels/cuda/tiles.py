@@ -30,6 +30,13 @@ _MANY_ROWS = [
     Tile("persistent", 64, 64, 128, 6),
     Tile("persistent", 64, 32, 128, 8),
 ]
+_HOPPER_ROWS = [
+    Tile("many_rows", 128, 256, 64, 4, 8),
+    Tile("many_rows", 128, 128, 64, 6, 8),
+    Tile("many_rows", 64, 128, 64, 9),
+    Tile("many_rows", 64, 64, 128, 6),
+    Tile("many_rows", 64, 32, 128, 9),
+]
 # In FP8 a tile is whole blocks deep, and just one in the portable kernels.
 _FEW_FP8_ROWS = Tile("streaming", 16, 64, BLOCK.value, 6)
 _MANY_FP8_ROWS = [Tile("persistent", 128, 128, BLOCK.value, 3, 8), Tile("persistent", 64, 64, BLOCK.value, 4)]
@@ -95,12 +102,13 @@ def choose_tile(gpu: Gpu, rows: int, weight: Tensor, scales: WeightScales | None
     (outputs, inputs), input_bytes = weight.shape, weight.element_size()
     if input_bytes == 4:
         return Tile("streaming", 16, 64, 32, 3)
-    if gpu.hopper and rows <= _MOST_PRELOADING_ROWS and inputs * input_bytes % STRIP_BYTES == 0:
+    in_strips = gpu.hopper and inputs * input_bytes % STRIP_BYTES == 0
+    if in_strips and rows <= _MOST_PRELOADING_ROWS:
         choose = _preloading_fp8_tile if scales else _preloading_tile
         return fit(gpu, choose(gpu, max(rows, 8), outputs, inputs), input_bytes, output_bytes)
     if rows <= _FEW_ROWS.rows:
         return fit(gpu, _FEW_FP8_ROWS if scales else _FEW_ROWS, input_bytes, output_bytes)
-    tiles = _MANY_ROWS if scales is None else _HOPPER_FP8_ROWS if gpu.hopper else _MANY_FP8_ROWS
+    tiles = (_HOPPER_FP8_ROWS if in_strips else _MANY_FP8_ROWS) if scales else _HOPPER_ROWS if in_strips else _MANY_ROWS
     if scales and scales.scaling == "blocks" and not scales.uniform:
         tiles = [tile for tile in tiles if tile.outputs <= BLOCK.value]
 

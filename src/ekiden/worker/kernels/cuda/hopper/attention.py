@@ -14,7 +14,7 @@ from ekiden.worker.kernels.cuda import attention_strands as strands
 from ekiden.worker.kernels.cuda.attention_steps import KEY_TILE, NO_PEAK
 from ekiden.worker.kernels.cuda.hopper.attention_fetch import by_rows, fetch
 from ekiden.worker.kernels.cuda.hopper.ring import await_full, barriers, give_back, sync_warps
-from ekiden.worker.kernels.cuda.launch import await_inputs
+from ekiden.worker.kernels.cuda.launch import await_previous, release_next
 
 GROUP_LINES = gl.constexpr(64)
 
@@ -180,7 +180,10 @@ def attend_wide(
     ones.store(gl.full([8, KEY_TILE], 1.0, DTYPE, by_rows(KEY_TILE, 2, gl.num_warps())))
     fence_async_shared()
     ones, outputs = ones.permute([1, 0]), (out, target, parts, value_scale)
-    await_inputs(EARLY, todo[1] > 0)
+    if steps.in_turn(span):
+        release_next(EARLY)
+    await_previous(EARLY, todo[1] > 0)
+    release_next(EARLY)
     gl.warp_specialize(
         [
             (fetch, (todo, queries, tiles, page_table, layer_pages, qkv, HEADS, KV_HEADS, DIM, PAGE, PAGE_STRIDE,

@@ -19,20 +19,32 @@ REGISTERS = {4: 128, 8: 168}
 
 
 @gluon.jit
+def _fetch_weights(
+    inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, step: tl.tensor, column: tl.tensor, stage: tl.tensor
+) -> None:
+    operands.expect(inputs, weights, ring[0].index(stage))
+    operands.copy(weights, step, column * weights[1].shape[2], stage, ring[0].index(stage))
+
+
+@gluon.jit
 def _fetch(
     rows: tl.tensor, inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, COLUMNS: tl.constexpr, STEPS: tl.constexpr
 ) -> None:
     TM: tl.constexpr = inputs[1].shape[2]
-    turn = 0
+    AHEAD: tl.constexpr = min(weights[1].shape[0], STEPS)  # weights do not depend on the kernel before
+    turn, tiles = 0, gl.cdiv(rows, TM) * COLUMNS
+    if gl.program_id(0) < tiles:
+        _first_row, first_column = place_tile(gl.program_id(0), rows, TM, COLUMNS)
+        for step in range(AHEAD):
+            _fetch_weights(inputs, weights, ring, step, first_column, step)
     tl.extra.cuda.gdc_wait()
-    for tile in range(gl.program_id(0), gl.cdiv(rows, TM) * COLUMNS, gl.num_programs(0)):
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         first_row, column = place_tile(tile, rows, TM, COLUMNS)
         for step in range(STEPS):
             stage = await_empty(ring, turn)
-            filled = ring[0].index(stage)
-            operands.expect(inputs, weights, filled)
-            operands.copy(weights, step, column * weights[1].shape[2], stage, filled)
-            operands.copy(inputs, step, first_row, stage, filled)
+            if turn >= AHEAD:
+                _fetch_weights(inputs, weights, ring, step, column, stage)
+            operands.copy(inputs, step, first_row, stage, ring[0].index(stage))
             turn += 1
 
 
@@ -76,10 +88,11 @@ def _sum_uniform_blocks(
 @gluon.jit
 def _finish(
     sums: tl.tensor, rows: tl.tensor, first_row: tl.tensor, number: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    target: tl.tensor, N: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr, ADD: tl.constexpr,
+    target: tl.tensor, N: tl.constexpr, STRIDE: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr,
+    ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store the results of the sums that are `number`-th across the matrix."""
-    SUMS: tl.constexpr = operands.sums_layout(sums.shape[0], sums.shape[1])
+    SUMS: tl.constexpr = operands.sums_layout(sums.shape[0], sums.shape[1], SCALING)
     WIDTH: tl.constexpr = N if GATE is None else N // 2
     output = number * sums.shape[1] + gl.arange(0, sums.shape[1], gl.SliceLayout(0, SUMS))
     values = activate(gl.convert_layout(sums, SUMS, assert_trivial=True), bias, output, N, GATE)
@@ -104,7 +117,7 @@ def _multiply(
     TM: tl.constexpr = inputs[1].shape[2]
     TN: tl.constexpr = weights[1].shape[2]
     WIDTH: tl.constexpr = BLOCK if SCALING == "blocks" and TN > BLOCK else TN
-    SUMS: tl.constexpr = operands.sums_layout(TM, WIDTH)
+    SUMS: tl.constexpr = operands.sums_layout(TM, WIDTH, SCALING)
     turn = 0
     tl.extra.cuda.gdc_wait()
     for tile in range(gl.program_id(0), gl.cdiv(rows, TM) * COLUMNS, gl.num_programs(0)):
@@ -115,8 +128,8 @@ def _multiply(
             output = column * TN + gl.arange(0, TN, gl.SliceLayout(0, SUMS))
             scales = load_scales((x_scales, 0, weight_scales), 0, row, output, N)
             parts = (scale_sums(_sum_rows(inputs, weights, ring, turn, sums, STEPS), *scales),)
-            if TN > BLOCK:
-                parts = gl.split(gl.permute(gl.reshape(parts[0], [TM, 2, BLOCK]), [0, 2, 1]))
+        elif SCALING is None:
+            parts = (_sum_rows(inputs, weights, ring, turn, sums, STEPS),)
         elif TN > BLOCK:
             parts = _sum_uniform_blocks(inputs, weights, ring, turn, sums, STEPS)
         else:
@@ -125,10 +138,12 @@ def _multiply(
                 sums = operands.add_blocks(inputs, weights, stage, sums)
                 give_back(ring, stage)
             parts = (sums,)
+        if WIDTH > BLOCK:
+            parts = gl.split(gl.permute(gl.reshape(parts[0], [TM, 2, BLOCK]), [0, 2, 1]))
         turn += STEPS
         for part in gl.static_range(len(parts)):
             number = column * len(parts) + part
-            _finish(parts[part], rows, first_row, number, bias, out, target, N, STRIDE, GATE, ADD)
+            _finish(parts[part], rows, first_row, number, bias, out, target, N, STRIDE, GATE, SCALING, ADD)
 
 
 @gluon.jit

@@ -60,7 +60,7 @@ def _multiply(
     if SCALING is None:
         SUMS: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1], [16, 8])
     else:
-        SUMS: tl.constexpr = operands.sums_layout(TN, TM)  # type: ignore[no-redef]
+        SUMS: tl.constexpr = operands.sums_layout(TN, TM, SCALING)  # type: ignore[no-redef]
     RESULTS: tl.constexpr = gl.BlockedLayout([1, 2], [32 * 4 // TN, TN // 4], [gl.num_warps(), 1], [1, 0])
     tile, rows = gl.program_id(0), gl.load(row_count)
     if HEADS > 0:

@@ -38,9 +38,9 @@ def scale_tiles(scales: Tensor, rows: int, inputs: int, uniform: bool) -> Tensor
 
 
 @gluon.constexpr_function
-def sums_layout(height: int, width: int) -> gl.NVMMADistributedLayout:
-    """That of the instruction which all FP8 products use, with a warp for each 16 lines."""
-    return gl.NVMMADistributedLayout([3, 0], [height // 16, 1], [16, width, 32])
+def sums_layout(height: int, width: int, scaling: str | None) -> gl.NVMMADistributedLayout:
+    """That of the warp-group instruction, with a warp for each 16 lines. Operands with scales are in FP8."""
+    return gl.NVMMADistributedLayout([3, 0], [height // 16, 1], [16, width, 32 if scaling else 16])
 
 
 @gluon.jit
