@@ -95,7 +95,7 @@ def test_a_wanted_row_keeps_a_piece_that_an_unwanted_row_leads():
 
 @pytest.mark.parametrize(
     ("beside", "lengths", "seating"),
-    [(0, [64] * 6 + [16] * 24, Seating(6)), (0.4, [96] * 6 + [16] * 12, Seating(6, 9))],
+    [(0, [64] * 6 + [16] * 24, Seating(6)), (0.3, [96] * 6 + [16] * 12, Seating(6, 9))],
 )
 def test_a_long_shared_prefix_has_few_parts_and_evens_out_the_programs(beside, lengths, seating):
     sequences, blocks = 192, 134
@@ -112,7 +112,7 @@ def test_a_long_shared_prefix_has_few_parts_and_evens_out_the_programs(beside, l
 
 
 def test_wide_pieces_leave_processors_to_narrow_ones_unless_they_would_then_end_last():
-    prompts = np.arange(32, 0, -1).repeat(8)
+    prompts = np.arange(34, 2, -1).repeat(8)
     assert seat(prompts, 16, 0) == Seating()
     assert [seat(prompts, 16, narrow_cost).seats for narrow_cost in (2500, 10**6)] == [11, 8]
     assert seat(np.full(16, 300), 16, 2500) == Seating()

@@ -3,7 +3,8 @@
 import hashlib
 import itertools
 import operator
-import secrets
+import os
+import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,10 @@ _MIN_TOP_P = 1e-9
 _HUGE_TEXT_TOKENS = 2**17
 
 _ids = itertools.count()
+# Asking the system would drop the GIL for a moment each time, and a thread that does so is never made to yield it.
+# The front's thread could then send nothing until a whole burst of requests had been made.
+_seeds = random.Random()
+os.register_at_fork(after_in_child=_seeds.seed)
 
 
 class Prompt(NamedTuple):
@@ -153,7 +158,7 @@ def _resolve(model: Model, params: SamplingParams, room: int) -> Sampling:
         max_tokens=max_tokens,
         min_tokens=min(params.min_tokens or 0, max_tokens),
         stop_token_ids=tuple(sorted({*stop_token_ids, *(() if params.ignore_eos else model.eos_token_ids)})),
-        seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
+        seed=_seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
         temperature=temperature if temperature >= _MIN_TEMPERATURE else 0.0,
         top_k=params.top_k if params.top_k and 0 < params.top_k < model.spec.vocab_size else 0,
         top_p=max(top_p, _MIN_TOP_P),

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 # How often deadlines are checked while there is nothing to compute.
 TICK_MS = 50
+# Messages are taken in for this long, or for half as long as the last step took, so a burst cannot idle the device.
+LEAST_INTAKE_SEC = 0.002
 
 
 class Server:
@@ -32,6 +34,7 @@ class Server:
         self._worker, self._engine, self._recorder = worker, worker.engine, worker.recorder
         self._fronts: dict[bytes, Hello] = {}
         self._dropped_client = False
+        self._step_sec = 0.0
         self._decoder = msgspec.msgpack.Decoder(list[Command | handoff.ReaderMessage])
         self._encoder = msgspec.msgpack.Encoder()
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
@@ -63,9 +66,10 @@ class Server:
                 self._poller.poll(None if self._gate.idle else TICK_MS)
             self._recorder.enter(Kind.RECEIVE)
             self._listen_for(0)
-            self._dropped_client = False
+            self._dropped_client, start_sec = False, time.monotonic()
             # Dropping a client changes the stats after some fronts were sent them, so it takes another turn.
             busy = self._worker.step(self._flush) or self._dropped_client
+            self._step_sec = time.monotonic() - start_sec
 
     def _listen(self, host: str, cluster_key: str | None) -> int:
         # A listener keeps the options that were set when it was bound, so the private socket stays unguarded.
@@ -92,8 +96,7 @@ class Server:
     def _listen_for(self, timeout_ms: int | None) -> dict[object, int]:
         ready: dict[object, int] = dict(self._poller.poll(timeout_ms))
         now_sec = time.monotonic()
-        while self._socket in ready and cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
-            self._receive(now_sec)
+        heard_all = self._socket not in ready or self._take_in(now_sec)
         if self._gate.fileno() in ready:
             self._gate.release()
         if (store := self._worker.store) and store.bell.fileno() in ready:
@@ -105,8 +108,18 @@ class Server:
             for rank, read in self._peers.readers.finished(ready):
                 self._recorder.read_ended(read.ticket, read.succeeded)
                 self._engine.on_read_ended(read.ticket, rank, read.succeeded, now_sec)
-        self._gate.tick(now_sec)
+        if heard_all:  # or an answer that is still queued would look like silence
+            self._gate.tick(now_sec)
         return ready
+
+    def _take_in(self, now_sec: float) -> bool:
+        """Receive messages while there is time, and say whether none is left."""
+        deadline_sec = now_sec + max(self._step_sec / 2, LEAST_INTAKE_SEC)
+        while cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
+            if time.monotonic() > deadline_sec:
+                return False
+            self._receive(now_sec)
+        return True
 
     def _receive(self, now_sec: float) -> None:
         client, *frames = self._socket.recv_multipart()

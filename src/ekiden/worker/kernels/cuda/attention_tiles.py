@@ -10,6 +10,7 @@ from ekiden.worker.kernels.cuda.launch import Gpu
 _MOST_COLUMNS = 128
 # Steps up to this size seldom fill the largest tile.
 _MOST_ROWS_OF_DRAFTS = 128
+_MOST_UNCROWDED_ROWS = 32
 
 
 class AttentionTile(NamedTuple):
@@ -30,6 +31,13 @@ def narrow_tile(group: int, head_dim: int, dtype: torch.dtype, fp8_cache: bool) 
     if fp8_cache and head_dim <= 128:
         return AttentionTile(lines, head_dim, 4, 3, side_by_side=4, registers=128)
     return AttentionTile(lines, head_dim, 4, 3 if fp8_cache or head_dim <= 128 else 2)
+
+
+def crowded_tile(narrow: AttentionTile, rows: int) -> AttentionTile:
+    """For decoding in a step with up to so many rows. Many short histories need a third program to hide their waits."""
+    if rows > _MOST_UNCROWDED_ROWS and narrow == AttentionTile(16, 128, 4, 3):
+        return narrow._replace(side_by_side=3, registers=168)
+    return narrow
 
 
 def wide_tile(gpu: Gpu, narrow: AttentionTile, dtype: torch.dtype, fp8_cache: bool, rows: int) -> AttentionTile:

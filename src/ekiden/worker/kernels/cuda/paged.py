@@ -11,7 +11,7 @@ from torch import Tensor
 from ekiden.core.errors import StartupError
 from ekiden.worker.kernels.cuda import attention, rotary
 from ekiden.worker.kernels.cuda.attention_steps import PART_EXTRA
-from ekiden.worker.kernels.cuda.attention_tiles import AttentionTile, narrow_tile, wide_tile
+from ekiden.worker.kernels.cuda.attention_tiles import AttentionTile, crowded_tile, narrow_tile, wide_tile
 from ekiden.worker.kernels.cuda.dense import DenseOps
 from ekiden.worker.kernels.cuda.fp8 import NO_TARGET
 from ekiden.worker.kernels.cuda.fusion import absorb_rope_write
@@ -23,7 +23,9 @@ from ekiden.worker.kernels.transfer import upload
 
 JOINED_HEADS = 4
 # Against a tile of Hopper's wide kernel, on a processor that has the memory bus to itself.
-NARROW_TILE_COST = 0.4
+NARROW_TILE_COST = 0.3
+# For a processor. Even programs without work take time, and this many make whole waves however many fit side by side.
+MOST_PROGRAMS_EACH = 60
 
 
 class PagedOps(DenseOps):
@@ -66,7 +68,7 @@ class PagedOps(DenseOps):
         spans, sequences = step.spans[layer.window], min(step.size, self.setup.max_sequences)
         if min(step.size, step.wide.tokens) > self.cutters[layer.window].narrow.tokens:
             self._attend(Needs.WIDE, wide, 0, spans.wide, qkv, layer, out)
-        self._attend(Needs.NARROW, self._narrow, sequences, spans.narrow, qkv, layer, out)
+        self._attend(Needs.NARROW, crowded_tile(self._narrow, step.size), sequences, spans.narrow, qkv, layer, out)
         # Without a register count to aim for, the assembler would wait for each of the join's loads in turn.
         self._add(
             attention.join, (triton.cdiv(spec.heads, JOINED_HEADS), min(step.size, self._gpu.processors)),
@@ -77,7 +79,7 @@ class PagedOps(DenseOps):
     def _attend(
         self, level: Needs, tile: AttentionTile, pieces: int, span: Tensor, qkv: Tensor, layer: CachedLayer, out: Tensor
     ) -> None:
-        """Programs loop over their work. There are enough to fill the GPU, and at least one for each of `pieces`."""
+        """Programs loop over their work. They fill the GPU, and up to a limit there is one for each of `pieces`."""
         spec, (key_scale, value_scale) = self.setup.spec, self._scales(layer)
         if tile.specialized:
             kernel, options = attend_wide, {"STAGES": tile.stages}
@@ -86,8 +88,9 @@ class PagedOps(DenseOps):
                 attention.attend,
                 {"LINES": tile.lines, "COLUMNS": tile.columns, "num_stages": tile.stages},
             )
+        programs = max(min(pieces * spec.kv_heads, MOST_PROGRAMS_EACH * self._gpu.processors), self._programs(tile))
         self._add(
-            kernel, (max(pieces * spec.kv_heads, self._programs(tile)), self._slices(tile)),
+            kernel, (programs, self._slices(tile)),
             span, self._step.work, self._segment_ends[layer.window], *self._pages(layer), qkv,
             math.log2(math.e) * spec.attention_scale * key_scale, self._parts, value_scale, out, NO_TARGET, level=level,
             WINDOWED=layer.window is not None, FIRST_KEY=layer.first_key, num_warps=tile.warps, maxnreg=tile.registers,

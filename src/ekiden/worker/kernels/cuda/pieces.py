@@ -18,6 +18,8 @@ _NOTHING = np.zeros((0, 1), np.int32)
 _MAX_PARTS, _PARTS_PER_SEQUENCE = 16384, 64
 # A history is split only for a share of this many tiles, since every part is written and read again.
 _LEAST_SHARED_TILES = 4
+# What opening and closing a piece costs, in tiles.
+_PIECE_COST = 2
 # A draft is quicker in narrow pieces, which each read the history, if they are two or if that reads few keys again.
 _MOST_KEYS_READ_AGAIN = 4096
 # The least lengths of a first part. Each is a segment bound, and they are few, so that sequences agree on one to share.
@@ -107,8 +109,8 @@ class Cutter:
         # Longest first, so that the GPU does not end on a long one.
         pieces = pieces[(pieces[:, _FIRST_TILE] - pieces[:, _END_TILE]).argsort(kind="stable")]
         is_wide = pieces[:, _TOKENS] > self.narrow.tokens
-        tiles = pieces[:, _END_TILE] - pieces[:, _FIRST_TILE]
-        seating = seat(tiles[is_wide], wide.parallel, wide.beside * int(tiles @ ~is_wide))
+        costs = pieces[:, _END_TILE] - pieces[:, _FIRST_TILE] + _PIECE_COST
+        seating = seat(costs[is_wide], wide.parallel, wide.beside * int(costs @ ~is_wide))
         return Work(members, pieces[is_wide], pieces[~is_wide], joins, seating)
 
     def _too_long(self, pieces: Ints, tiles: Array, wide: Width) -> Array:
@@ -155,7 +157,7 @@ class Cutter:
         leads: Array = _LEAD_TILES[_LEAD_TILES[1:].searchsorted(tiles // 8, "right")]
         if not self.window and (shared := sharers > self.narrow.tokens).any():
             common = self._common_tiles(pieces, groups, shared)
-            others = tiles @ np.where(pieces[:, _TOKENS] > self.narrow.tokens, 1, wide.beside)
+            others = (tiles + _PIECE_COST) @ np.where(pieces[:, _TOKENS] > self.narrow.tokens, 1, wide.beside)
             load = (others + common @ (1 / np.minimum(sharers[shared], wide.tokens) - wide.beside)) / wide.parallel
             fair = self.bounds[self.bounds.searchsorted(round(load), "right") - 1]
             leads[shared] = np.maximum(np.minimum(common, fair), leads[shared])

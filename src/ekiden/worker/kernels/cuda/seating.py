@@ -11,8 +11,6 @@ import numpy as np
 from ekiden.worker.kernels.ops import Ints
 
 EVERY_SEAT = 1 << 16
-# What opening and closing a piece costs, in tiles.
-_PIECE_COST = 2
 _MOST_TRIES = 8
 
 
@@ -21,11 +19,10 @@ class Seating(NamedTuple):
     seats: int = EVERY_SEAT  # programs for each KV head
 
 
-def seat(tiles: Ints, parallel: int, narrow_cost: float) -> Seating:
-    """For pieces of so many tiles, longest first. `narrow_cost` is that of the work beside them, in such tiles."""
-    if len(tiles) <= parallel // 2:
+def seat(costs: Ints, parallel: int, narrow_cost: float) -> Seating:
+    """For pieces with these costs, greatest first. `narrow_cost` is that of all the work beside them."""
+    if len(costs) <= parallel // 2:
         return Seating()
-    costs = tiles + _PIECE_COST
     total = int(costs.sum())
     fair = max((total + narrow_cost) / parallel, int(costs[0]))
     long = int((costs > 0.75 * fair).sum())

@@ -33,7 +33,8 @@ _MANY_ROWS = [
 _HOPPER_ROWS = [
     Tile("many_rows", 128, 256, 64, 4, 8),
     Tile("many_rows", 128, 128, 64, 6, 8),
-    Tile("many_rows", 64, 128, 64, 9),
+    Tile("many_rows", 128, 64, 64, 8, 8),
+    Tile("many_rows", 64, 128, 128, 4),
     Tile("many_rows", 64, 64, 128, 6),
     Tile("many_rows", 64, 32, 128, 9),
 ]
