@@ -5,6 +5,7 @@ import gc
 import io
 import math
 import signal
+import subprocess
 import sys
 import threading
 import weakref
@@ -79,6 +80,11 @@ def test_what_reaches_the_worker(llm, shared_model):
     assert [sent(**case).sampling.temperature for case in ({}, {"top_k": 5}, {"temperature": 1e-30})] == [0, 1, 0]
     assert sent(seed=-1).sampling.seed == 2**64 - 1
     assert sent().sampling.seed != sent().sampling.seed
+
+
+def test_a_forked_child_draws_seeds_of_its_own():
+    script = "import os; from ekiden.front.prepare import _seeds; os.fork(); os.write(1, b'%a ' % _seeds.random())"
+    assert len(set(subprocess.check_output([sys.executable, "-c", script]).split())) == 2
 
 
 def test_seeds_and_n(llm):
