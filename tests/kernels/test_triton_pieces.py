@@ -111,6 +111,17 @@ def test_a_long_shared_prefix_has_few_parts_and_evens_out_the_programs(beside, l
     assert set(work.joins[:, 2] - work.joins[:, 1]) == {len(lengths) // 6 + 1}
 
 
+def test_a_longer_history_keeps_no_others_from_sharing():
+    """The shorter ones then agree in having no pages at all for its later segments."""
+    positions = np.array([3000] * 200 + [4000] * 5)
+    cutter = Cutter(Setup(None, None, None, 1, 64, 8192, len(positions), POSITIONS), None, Width(4, 33, 4))
+    slots, blocks = np.nonzero(np.arange(64) <= positions[:, None] // 64)
+    cutter.note_pages(slots, blocks, np.where(blocks < 16, blocks, 64 * (slots + 1) + blocks))
+    rows = np.arange(len(positions) + 1)
+    work = cutter.cut(Batch(positions, positions, rows[:-1], rows), Width(32, 16, 8, 0.3))
+    assert work.narrow[:, 4].min() == 16 and work.wide[:, 5].max() == 16
+
+
 def test_wide_pieces_leave_processors_to_narrow_ones_unless_they_would_then_end_last():
     prompts = np.arange(34, 2, -1).repeat(8)
     assert seat(prompts, 16, 0) == Seating()

@@ -137,7 +137,7 @@ class Cutter:
         own, firsts = pieces[shared], groups[shared]
         segments = self.bounds.searchsorted(own[:, _POSITION] // KEY_TILE.value, "right") - 1
         pages = self._last_pages[:, : segments.max()]
-        equal = (pages[own[:, _SLOT]] == pages[pieces[firsts, _SLOT]]).sum(1)
+        equal = (pages[own[:, _SLOT]] == pages[pieces[firsts, _SLOT]]).cumprod(1).sum(1)
         common = np.full(len(pieces), len(self.bounds))
         np.minimum.at(common, firsts, np.minimum(equal, segments))
         tiles: Array = self.bounds[common[firsts]]

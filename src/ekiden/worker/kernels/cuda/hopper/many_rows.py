@@ -1,6 +1,7 @@
-"""The FP8 product of many rows: one program a processor, in which one warp fetches and the others multiply.
+"""The product of many rows: one program a processor, in which one warp fetches and the others multiply.
 
-Triton's own pipelining would wait for each block's scales. Here they come through the ring.
+Triton's own pipelining keeps fewer stages in flight, and would wait for each block's FP8 scales. Here those come
+through the ring.
 """
 
 import triton.experimental.gluon.language as gl
