@@ -24,8 +24,6 @@ from ekiden.worker.kernels.transfer import upload
 JOINED_HEADS = 4
 # Against a tile of Hopper's wide kernel, on a processor that has the memory bus to itself.
 NARROW_TILE_COST = 0.3
-# For a processor. Even programs without work take time, and this many make whole waves however many fit side by side.
-MOST_PROGRAMS_EACH = 60
 
 
 class PagedOps(DenseOps):
@@ -79,7 +77,7 @@ class PagedOps(DenseOps):
     def _attend(
         self, level: Needs, tile: AttentionTile, pieces: int, span: Tensor, qkv: Tensor, layer: CachedLayer, out: Tensor
     ) -> None:
-        """Programs loop over their work. They fill the GPU, and up to a limit there is one for each of `pieces`."""
+        """Programs loop over their work. There are enough to fill the GPU, and at least one for each of `pieces`."""
         spec, (key_scale, value_scale) = self.setup.spec, self._scales(layer)
         if tile.specialized:
             kernel, options = attend_wide, {"STAGES": tile.stages}
@@ -88,9 +86,8 @@ class PagedOps(DenseOps):
                 attention.attend,
                 {"LINES": tile.lines, "COLUMNS": tile.columns, "num_stages": tile.stages},
             )
-        programs = max(min(pieces * spec.kv_heads, MOST_PROGRAMS_EACH * self._gpu.processors), self._programs(tile))
         self._add(
-            kernel, (programs, self._slices(tile)),
+            kernel, (max(pieces * spec.kv_heads, self._programs(tile)), self._slices(tile)),
             span, self._step.work, self._segment_ends[layer.window], *self._pages(layer), qkv,
             math.log2(math.e) * spec.attention_scale * key_scale, self._parts, value_scale, out, NO_TARGET, level=level,
             WINDOWED=layer.window is not None, FIRST_KEY=layer.first_key, num_warps=tile.warps, maxnreg=tile.registers,
