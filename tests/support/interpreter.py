@@ -11,7 +11,8 @@ FP8 = torch.float8_e4m3fn
 def enable():
     os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+    from triton.runtime import interpreter
+    from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, TensorHandle
 
     def widen(x):
         return torch.tensor(x.data).view(FP8).float().numpy() if x.dtype.scalar == tl.float8e4nv else x.data
@@ -37,5 +38,21 @@ def enable():
             result = original(builder, left, right, op)
         return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
+    patched_for = set()
+
+    def launch(executor, *args, original=GridExecutor.__call__, **kwargs):
+        patched_for.clear()
+        return original(executor, *args, **kwargs)
+
+    def call(function, *args, original=InterpretedFunction.__call__, **kwargs):
+        # The interpreter patches the whole language at every call of a device function, which is most of its time.
+        if function.fn.__module__ in patched_for:
+            return function.rewrite()(*args, **kwargs)
+        patched_for.add(function.fn.__module__)
+        return original(function, *args, **kwargs)
+
+    # Outside its debug mode, it would check every integer sum for overflow and then ignore the result.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    GridExecutor.__call__, InterpretedFunction.__call__ = launch, call
     InterpreterBuilder.create_dot, InterpreterBuilder.binary_op = dot, binary_op
     InterpreterBuilder.create_fp_to_fp = fp_to_fp

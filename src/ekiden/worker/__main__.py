@@ -43,7 +43,11 @@ def serve(lifeline: Lifeline, reports_fd: int, recorder: WorkerRecorder) -> None
             os.close(reports_fd)  # the launcher takes the end of the reports for the worker's
             _settle_down()
             recorder.describe(device=str(rank.setup.device))
-            follow(rank, Line(launch.line_fd), recorder)
+            try:
+                follow(rank, Line(launch.line_fd), recorder)
+            except (EOFError, ConnectionResetError):  # the line may close a moment before stdin does
+                recorder.end("rank 0 has gone")
+                return
         worker = Worker(launch, report, recorder, processes.start_ranks(launch, reports_fd, lifeline.give_up))
         server = Server(worker, launch)
     except StartupError as error:
