@@ -81,6 +81,7 @@ def test_a_shared_arena_is_sized_as_a_private_one_and_starts_untouched():
 
 
 @needs_gpu
+@pytest.mark.slow
 def test_gpu_memory_is_refused_when_short_and_given_back_when_dropped():
     free, total = torch.cuda.mem_get_info()
     with pytest.raises(StartupError, match="too little memory"):
