@@ -53,6 +53,9 @@ def rope_write(
     head = (tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE))[:, None]
     live = row < tl.load(rows)
     found = look_up(tables, row, live, pair, DIM, PAGE, PAGE_STRIDE, TABLE_WIDTH)
+    if query_norm is not None:
+        low_gain = _gain(query_norm, key_norm, head < HEADS, pair, live & (pair < HALF))
+        high_gain = _gain(query_norm, key_norm, head < HEADS, pair + HALF, live & (pair < HALF))
     await_inputs(EARLY, live)
     if live:
         inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
@@ -60,11 +63,9 @@ def rope_write(
         low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
         if query_norm is not None:
             scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + EPS)
-            is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-            low = tl.where(is_value, low, low * scale * _gain(query_norm, key_norm, is_query, pair, pair < HALF))
-            high = tl.where(
-                is_value, high, high * scale * _gain(query_norm, key_norm, is_query, pair + HALF, pair < HALF)
-            )
+            is_value = head >= HEADS + KV_HEADS
+            low = tl.where(is_value, low, low * scale * low_gain)
+            high = tl.where(is_value, high, high * scale * high_gain)
         rotate_and_store(low, high, head, found, source, inside, HEADS, KV_HEADS, DIM, PAGE)
 
 

@@ -13,7 +13,7 @@ from ekiden.worker.kernels.cuda import attention_steps as steps
 from ekiden.worker.kernels.cuda import attention_strands as strands
 from ekiden.worker.kernels.cuda.attention_steps import KEY_TILE, NO_PEAK
 from ekiden.worker.kernels.cuda.hopper.attention_fetch import by_rows, fetch
-from ekiden.worker.kernels.cuda.hopper.ring import await_full, barriers, give_back, sync_warps
+from ekiden.worker.kernels.cuda.hopper.ring import await_full, barriers, give_back
 from ekiden.worker.kernels.cuda.launch import await_previous, release_next
 
 GROUP_LINES = gl.constexpr(64)
@@ -130,7 +130,7 @@ def _attend(
         if FP8:
             queries.store(strands.of_queries(queries.load(ROWS).to(out.dtype.element_ty, bitcast=True), True, True)[0])
             fence_async_shared()
-            sync_warps()
+            gl.barrier()
         peak, total, mixed = _reduce(
             piece, queries, tile_buffers, ones, turn, segment_ends, score_scale, FIRST_LINE, GROUP, WINDOWED, FIRST_KEY
         )

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from ekiden.worker.kernels.cuda import attention_steps as steps
 from ekiden.worker.kernels.cuda import attention_strands as strands
 from ekiden.worker.kernels.cuda.attention_steps import KEY_TILE
-from ekiden.worker.kernels.cuda.hopper.ring import await_empty, copy_elements, sync_warps
+from ekiden.worker.kernels.cuda.hopper.ring import await_empty
 
 
 @gluon.constexpr_function
@@ -32,7 +32,7 @@ def _fetch_queries(
     for half in range(2):
         row, head, _part, live = steps.open_lines(members, piece, kv_head, half * LINES + line, HEADS // KV_HEADS)
         at = bits + ((row * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + column
-        copy_elements(queries.index(2 * stage + half), at, live[:, None] & (column < DIM))
+        async_copy.async_load(queries.index(2 * stage + half), at, live[:, None] & (column < DIM))
     async_copy.mbarrier_arrive(ring[0].index(stage), increment_count=False)
 
 
@@ -78,11 +78,11 @@ def fetch(
                 keys.index(stage).store(_widen(key_words))
                 values.index(stage).store(_widen(value_words))
                 fence_async_shared()
-                sync_warps()
+                gl.barrier()
                 mbarrier.arrive(ring[0].index(stage))
             else:
                 stage = await_empty(ring, turn)
-                copy_elements(keys.index(stage), key_at + word, readable)
-                copy_elements(values.index(stage), key_at + word + VALUES, readable)
+                async_copy.async_load(keys.index(stage), key_at + word, readable)
+                async_copy.async_load(values.index(stage), key_at + word + VALUES, readable)
                 async_copy.mbarrier_arrive(ring[0].index(stage), increment_count=False)
             turn += 1

@@ -7,16 +7,17 @@ import triton.experimental.gluon.language as gl
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ekiden.worker.kernels.cuda.fp8 import BLOCK, add_block
-from ekiden.worker.kernels.cuda.hopper.ring import copy_tile
 
 # A strip is the widest row that one copy can lay out for the matrix unit. In FP8 it is a block.
 STRIP_BYTES = 128
 # A stage of scales must start at a multiple of 128 bytes.
 _LEAST_STAGE_SCALES = 32
+# For weights that a step reads once. Otherwise they push out of L2 what every layer uses again, such as the residual.
+READ_ONCE = tl.constexpr(gl.CachePolicy(eviction_policy="evict_first"))
 
 
 def strips(matrix: Tensor, rows: int, inputs: int) -> TensorDescriptor:
@@ -64,13 +65,14 @@ def expect(left: tl.tensor, right: tl.tensor, filled: tl.tensor) -> None:
 
 @gluon.jit
 def copy(
-    operand: tl.tensor, step: tl.tensor, first: tl.tensor, stage: tl.tensor, filled: tl.tensor, wanted: tl.tensor = True
-) -> None:
+    operand: tl.tensor, step: tl.tensor, first: tl.tensor, stage: tl.tensor, filled: tl.tensor,
+    wanted: tl.tensor = True, POLICY: tl.constexpr = None,
+) -> None:  # fmt: skip
     """Fetch the tile that starts at row `first` and is `step` tiles along K."""
     first_strip = step * operand[1].shape[1]
-    copy_tile(operand[0], [first_strip, first, 0], filled, operand[1].index(stage), wanted)
+    tma.async_load(operand[0], [first_strip, first, 0], filled, operand[1].index(stage), wanted, cache_policy=POLICY)
     if len(operand) > 2:
-        copy_tile(operand[2], [first_strip, first], filled, operand[3].index(stage), wanted)
+        tma.async_load(operand[2], [first_strip, first], filled, operand[3].index(stage), wanted, cache_policy=POLICY)
 
 
 @gluon.jit

@@ -3,12 +3,7 @@
 import triton.experimental.gluon.language as gl
 import triton.language as tl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
-
-# These were renamed after Triton 3.6.
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
-copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-copy_elements = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 
 @gluon.jit
@@ -37,5 +32,5 @@ def await_full(ring: tl.tensor, turn: tl.tensor) -> tl.tensor:
 
 @gluon.jit
 def give_back(ring: tl.tensor, stage: tl.tensor, wanted: tl.tensor = True) -> None:
-    sync_warps()
+    gl.barrier()
     mbarrier.arrive(ring[1].index(stage), pred=wanted)
