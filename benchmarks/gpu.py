@@ -167,7 +167,8 @@ async def time_http(folder: str, vocab_size: int, direct: list[Report]) -> None:
             timings = await measure(partial(server.complete, servers.MODEL), workload, vocab_size, seed)
             rates.append(summarize(workload, seed, timings, None).output_tokens_per_s)
     ratio = median(rates) / median(report.output_tokens_per_s for report in direct)
-    print(f"  G9  the same over HTTP: {median(rates):,.0f} tok/s, {ratio:.2f} times that")
+    share = median(rates) / direct[0].limit.output_tokens_per_s
+    print(f"  G9  the same over HTTP: {median(rates):,.0f} tok/s, {share:.0%} of the limit, {ratio:.2f} times that")
 
 
 def time_apart(folder: str, options: dict[str, Any], ceilings: Ceilings | None, shared: list[Report]) -> None:
