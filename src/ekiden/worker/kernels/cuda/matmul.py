@@ -16,6 +16,9 @@ from ekiden.worker.kernels.cuda.hopper.operands import scale_tiles, strips
 from ekiden.worker.kernels.cuda.launch import Gpu, Launch, await_inputs
 from ekiden.worker.kernels.cuda.tiles import Tile, choose_tile
 
+# Up to here, tiles that share weights read them at the same time. With more rows, later ones should find them in L2.
+_MOST_ROWS_READING_ONCE = 128
+
 
 class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]; if gated, the rows of gate and up alternate; if FP8, whole blocks wide
@@ -41,7 +44,7 @@ def multiply(gpu: Gpu, rows: Tensor, most_rows: int, x: Tensor | Rounded, matrix
         operands += _staged_scales(x, scales, tile) if scales and isinstance(x, Rounded) else [None, None]
         options["STAGES"] = tile.stages
         if tile.kernel == "many_rows":
-            options["maxnreg"] = REGISTERS[tile.warps]
+            options |= {"READ_ONCE": most_rows <= _MOST_ROWS_READING_ONCE, "maxnreg": REGISTERS[tile.warps]}
             return Launch(gpu, many_rows, programs, rows, *operands, bias, out, None, **options)
         # Uncapped, a program would claim all registers, and keep the small kernels off its processor.
         return Launch(gpu, preloading, grid[:1], rows, *operands, bias, out, None, maxnreg=96, **options)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ekiden.worker.kernels.cuda.fp8 import Rounded, WeightScales, store_rounded
-from ekiden.worker.kernels.cuda.launch import Gpu, Launch, await_inputs
+from ekiden.worker.kernels.cuda.launch import Gpu, Launch, await_inputs, await_previous, release_next
 
 # Of a row, for one program: in a step of few rows, where its latency counts, and in a larger one.
 _FEW_ROWS, _SHORT_PIECE, _LONG_PIECE = 32, 256, 4096
@@ -59,11 +59,12 @@ def add_norm(
     EARLY: tl.constexpr, SCALING: tl.constexpr = None,
 ) -> None:  # fmt: skip
     """Given a `target`, this also does the work of `round_rows`, and then needs no `out`."""
+    release_next(EARLY)
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     live, inside, at = row < tl.load(rows), column < WIDTH, row * WIDTH + column
     gain = None if weight is None else tl.load(weight + column, inside & live, 0.0)
     delta_gain = None if delta_weight is None else tl.load(delta_weight + column, inside & live, 0.0)
-    await_inputs(EARLY, live)
+    await_previous(EARLY, live)
     if live:
         x = tl.load(residual + at, inside, 0.0)
         if delta is not None:

@@ -94,7 +94,8 @@ def _preloading_tile(gpu: Gpu, rows: int, outputs: int, inputs: int) -> Tile:
 def _preloading_fp8_tile(gpu: Gpu, rows: int, outputs: int, inputs: int) -> Tile:
     """The matrix unit takes 64 outputs at least, but adds fast enough for half of the processors to fill the bus."""
     width, depth = 64, (4 if rows == 8 else 2) * BLOCK.value  # as many blocks at once as registers allow
-    share = 0.48 if cdiv(outputs, width) > gpu.processors else 1.0
+    # A long sum leaves room beside it, or it could not start until the product before had left its processor.
+    share = 0.48 if cdiv(outputs, width) > gpu.processors else 0.66 if inputs > outputs else 1.0
     stages = int(share * gpu.shared_bytes) // _stage_bytes(rows, width, depth, 1)
     return Tile("preloading", rows, width, depth, min(stages, cdiv(inputs, depth)))
 

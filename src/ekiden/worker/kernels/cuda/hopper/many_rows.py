@@ -21,30 +21,32 @@ REGISTERS = {4: 128, 8: 168}
 
 @gluon.jit
 def _fetch_weights(
-    inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, step: tl.tensor, column: tl.tensor, stage: tl.tensor
-) -> None:
+    inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, step: tl.tensor, column: tl.tensor, stage: tl.tensor,
+    READ_ONCE: tl.constexpr,
+) -> None:  # fmt: skip
     operands.expect(inputs, weights, ring[0].index(stage))
-    operands.copy(weights, step, column * weights[1].shape[2], stage, ring[0].index(stage))
+    operands.copy(weights, step, column * weights[1].shape[2], stage, ring[0].index(stage), READ_ONCE=READ_ONCE)
 
 
 @gluon.jit
 def _fetch(
-    rows: tl.tensor, inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, COLUMNS: tl.constexpr, STEPS: tl.constexpr
-) -> None:
+    rows: tl.tensor, inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
+    READ_ONCE: tl.constexpr,
+) -> None:  # fmt: skip
     TM: tl.constexpr = inputs[1].shape[2]
     AHEAD: tl.constexpr = min(weights[1].shape[0], STEPS)  # weights do not depend on the kernel before
     turn, tiles = 0, gl.cdiv(rows, TM) * COLUMNS
     if gl.program_id(0) < tiles:
         _first_row, first_column = place_tile(gl.program_id(0), rows, TM, COLUMNS)
         for step in range(AHEAD):
-            _fetch_weights(inputs, weights, ring, step, first_column, step)
+            _fetch_weights(inputs, weights, ring, step, first_column, step, READ_ONCE)
     tl.extra.cuda.gdc_wait()
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         first_row, column = place_tile(tile, rows, TM, COLUMNS)
         for step in range(STEPS):
             stage = await_empty(ring, turn)
             if turn >= AHEAD:
-                _fetch_weights(inputs, weights, ring, step, column, stage)
+                _fetch_weights(inputs, weights, ring, step, column, stage, READ_ONCE)
             operands.copy(inputs, step, first_row, stage, ring[0].index(stage))
             turn += 1
 
@@ -152,7 +154,7 @@ def many_rows(
     row_count: tl.tensor, x: tl.tensor, weight: tl.tensor, x_scales: tl.tensor, weight_scales: tl.tensor,
     bias: tl.tensor, out: tl.tensor, target: tl.tensor, N: tl.constexpr, K: tl.constexpr,
     STRIDE: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr, TM: tl.constexpr, TN: tl.constexpr,
-    TK: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr, ADD: tl.constexpr = False,
+    TK: tl.constexpr, STAGES: tl.constexpr, READ_ONCE: tl.constexpr, EARLY: tl.constexpr, ADD: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """With `ADD`, the results are added to `out`. Given a `target` with a fixed scale, they go there instead."""
     COLUMNS: tl.constexpr = (N + TN - 1) // TN
@@ -166,7 +168,7 @@ def many_rows(
         [
             (_multiply, (rows, inputs, weights, ring, x_scales, weight_scales, bias, out, target,
                          COLUMNS, STEPS, N, STRIDE, GATE, SCALING, ADD)),
-            (_fetch, (rows, inputs, weights, ring, COLUMNS, STEPS)),
+            (_fetch, (rows, inputs, weights, ring, COLUMNS, STEPS, READ_ONCE)),
         ],
         worker_num_warps=[1],
         worker_num_regs=[24],

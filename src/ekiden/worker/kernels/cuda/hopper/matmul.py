@@ -23,7 +23,7 @@ def _fetch(inputs: tl.tensor, weights: tl.tensor, ring: tl.tensor, TURNS: tl.con
     for turn in range(TURNS):
         stage = await_empty(ring, turn)
         operands.expect(inputs, weights, filled.index(stage))
-        operands.copy(weights, turn, first_output, stage, filled.index(stage), POLICY=operands.READ_ONCE)
+        operands.copy(weights, turn, first_output, stage, filled.index(stage), READ_ONCE=True)
         if turn + 1 == STAGES:
             tl.extra.cuda.gdc_wait()
             for owed in range(turn):

@@ -17,7 +17,7 @@ STRIP_BYTES = 128
 # A stage of scales must start at a multiple of 128 bytes.
 _LEAST_STAGE_SCALES = 32
 # For weights that a step reads once. Otherwise they push out of L2 what every layer uses again, such as the residual.
-READ_ONCE = tl.constexpr(gl.CachePolicy(eviction_policy="evict_first"))
+_EVICT_FIRST = tl.constexpr(gl.CachePolicy(eviction_policy="evict_first"))
 
 
 def strips(matrix: Tensor, rows: int, inputs: int) -> TensorDescriptor:
@@ -66,9 +66,10 @@ def expect(left: tl.tensor, right: tl.tensor, filled: tl.tensor) -> None:
 @gluon.jit
 def copy(
     operand: tl.tensor, step: tl.tensor, first: tl.tensor, stage: tl.tensor, filled: tl.tensor,
-    wanted: tl.tensor = True, POLICY: tl.constexpr = None,
+    wanted: tl.tensor = True, READ_ONCE: tl.constexpr = False,
 ) -> None:  # fmt: skip
     """Fetch the tile that starts at row `first` and is `step` tiles along K."""
+    POLICY: tl.constexpr = _EVICT_FIRST if READ_ONCE else None
     first_strip = step * operand[1].shape[1]
     tma.async_load(operand[0], [first_strip, first, 0], filled, operand[1].index(stage), wanted, cache_policy=POLICY)
     if len(operand) > 2:
